@@ -3,6 +3,7 @@ import re
 import runpy
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -62,6 +63,35 @@ class Gym:
         return "begin", {}
     def step(self, action):
         return self.db.execute(action).fetchone()[0], 1, False, True, {}
+
+class Slow:
+    """Its ground truth is a folder, in which it notes what it does. What its prompt names waits for a file there."""
+    def reset(self, prompt, ground_truth, seed):
+        self.waits, self.folder, self.number = prompt, ground_truth, seed
+        self.note("reset")
+    def step(self, action):
+        self.note("step")
+        return "", 0, False
+    def close(self):
+        self.note("close")
+        self.note("closed")
+    def note(self, what):
+        open(f"{self.folder}/{what}-{self.number}", "w").close()
+        while what == self.waits and not os.path.exists(f"{self.folder}/go"):
+            time.sleep(0.01)
+
+class Stored(Slow):
+    def reset(self, prompt, ground_truth, seed):
+        self.db = sqlite3.connect(":memory:")
+        super().reset(prompt, ground_truth, seed)
+    def close(self):
+        self.db.close()
+        super().close()
+
+class SlowAsync(Slow):
+    async def step(self, action):
+        self.note("began")
+        await asyncio.Future()
 
 class Asks(Gym):
     def reset(self, question): ...
@@ -140,6 +170,67 @@ def test_an_episode_keeps_its_state_while_its_process_is_being_retired(start, tm
     host.submit(Close(0))
     eventually(lambda: not psutil.pid_exists(first))
     assert closed.exists()
+
+
+def noted(folder, what):
+    return {int(file.name.partition("-")[2]) for file in folder.glob(f"{what}-*")}
+
+
+def test_closing_the_host_closes_every_environment_at_once_and_opens_no_more(start, tmp_path):
+    """Of eight, two are closing in the host's two places, two wait for a place to close in, and four are idle."""
+    host = start(environment="Slow", max_concurrent=2)
+
+    def reset(number):
+        return host.submit(Reset(number, Task("close", "", str(tmp_path), {}, number)))
+
+    assert {future.result(60) for future in [reset(number) for number in range(8)]} == {Outcome()}
+    for number in range(4):
+        host.submit(Close(number))
+    queued = reset(8)
+    eventually(lambda: noted(tmp_path, "close") == {0, 1})
+    with ThreadPoolExecutor() as threads:
+        closing = threads.submit(host.close, 120)
+        eventually(lambda: noted(tmp_path, "close") == set(range(8)))
+        late = reset(9)
+        (tmp_path / "go").touch()
+        assert closing.result() == 0
+    assert noted(tmp_path, "closed") == noted(tmp_path, "reset") == set(range(8))
+    assert queued.result(60).problem == late.result(60).problem == "error"
+
+
+def test_a_close_that_never_returns_is_given_up_at_the_deadline(start, tmp_path):
+    host = start("misbehave", environment="Slow", timeout_s=3600)
+    pid = int(call(host, "misbehave", how="pid").text)
+    host.submit(Reset(0, Task("close", "", str(tmp_path), {}, 0))).result(60)
+    assert host.close(0.3) == 1
+    eventually(lambda: not psutil.pid_exists(pid))
+
+
+@pytest.mark.parametrize(("kind", "stuck"), [("Slow", "reset"), ("Slow", "step"), ("SlowAsync", "began")])
+def test_an_environment_is_closed_though_its_reset_or_step_never_returns(start, tmp_path, monkeypatch, kind, stuck):
+    monkeypatch.setattr("tailrace.tools.host._PATIENCE_S", 0.01)
+    host = start(environment=kind)
+    reset = host.submit(Reset(0, Task(stuck if kind == "Slow" else "", "", str(tmp_path), {}, 0)))
+    if stuck != "reset":
+        reset.result(60)
+        host.submit(Step(0, ""))
+    eventually(lambda: noted(tmp_path, stuck))
+    assert host.submit(Close(0)).result(60) == Outcome()
+    assert noted(tmp_path, "closed") == {0}
+
+
+def test_closing_waits_for_a_step_that_is_under_way(start, tmp_path):
+    """A database connection can be closed only from the thread that opened it."""
+    host = start(environment="Stored")
+    host.submit(Reset(0, Task("step", "", str(tmp_path), {}, 0))).result(60)
+    host.submit(Step(0, ""))
+    eventually(lambda: noted(tmp_path, "step"))
+    with ThreadPoolExecutor() as threads:
+        closing = threads.submit(host.close, 120)
+        eventually(lambda: host.submit(Call("none")).done())
+        (tmp_path / "go").touch()
+        assert closing.result() == 0
+    assert noted(tmp_path, "closed") == {0}
 
 
 def test_waiting_for_a_place_is_not_held_against_a_call(start):

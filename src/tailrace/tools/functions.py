@@ -6,7 +6,7 @@ import inspect
 import json
 import math
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, get_type_hints
@@ -71,6 +71,8 @@ class Environment:
     def __init__(self) -> None:
         self._thread = _Thread()
         self._own: Any = None
+        self._made = asyncio.Event()
+        self._latest: asyncio.Task[Any] | None = None  # the task that called reset or step last
 
     @staticmethod
     def check(kind: Callable[..., Any]) -> None:
@@ -85,13 +87,18 @@ class Environment:
             raise InputError(f"{_name(kind)}.step should take the action and nothing else: {error}") from None
 
     async def reset(self, kind: Callable[..., Any], task: Task) -> Outcome:
-        self._own = await self._thread.run(kind)
+        self._latest = asyncio.current_task()
+        try:
+            self._own = await self._thread.run(kind)
+        finally:
+            self._made.set()
         names = wanted_arguments(self._own.reset, Task.__struct_fields__)
         match await self._thread.run(self._own.reset, **{name: getattr(task, name) for name in names}):
             case tuple((observation, dict())) | observation:  # the first is Gymnasium's form
                 return Outcome(_observed(observation))
 
     async def step(self, action: str) -> Outcome:
+        self._latest = asyncio.current_task()
         match await self._thread.run(self._own.step, action):
             case (observation, reward, done) | (observation, reward, done, dict()) if math.isfinite(reward):
                 return Outcome(_observed(observation), float(reward), bool(done))
@@ -100,7 +107,15 @@ class Environment:
             case other:
                 raise TypeError(f"step must return (observation, a finite reward, done), not {other!r:.80}")
 
-    async def close(self) -> None:
+    async def close(self, patience_s: float) -> None:
+        """A method that does not return must not keep the environment open, and closing it often frees that method."""
+        await self._made.wait()
+        if self._latest and not self._latest.done():
+            await asyncio.wait([self._latest], timeout=patience_s)
+            self._latest.cancel()
+        if self._thread.busy:
+            self._thread.close()
+            self._thread = _Thread()
         with contextlib.closing(self._thread):
             if hasattr(self._own, "close"):
                 await self._thread.run(self._own.close)
@@ -111,6 +126,11 @@ class _Thread(ThreadPoolExecutor):
 
     def __init__(self) -> None:
         super().__init__(1)
+        self._latest: Future[Any] | None = None
+
+    @property
+    def busy(self) -> bool:
+        return self._latest is not None and not self._latest.done()
 
     async def run(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
         def call() -> Any:
@@ -119,7 +139,8 @@ class _Thread(ThreadPoolExecutor):
             except (StopIteration, SystemExit) as error:  # asyncio cannot carry these two
                 raise RuntimeError(repr(error)) from error
 
-        result = await asyncio.wrap_future(self.submit(call))
+        self._latest = self.submit(call)
+        result = await asyncio.wrap_future(self._latest)
         return await result if inspect.isawaitable(result) else result
 
     def close(self) -> None:

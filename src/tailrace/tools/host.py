@@ -5,7 +5,7 @@ import itertools
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, Self
@@ -21,7 +21,10 @@ from tailrace.tools.messages import Close, Loaded, Outcome, Request, Reset, Step
 from tailrace.tools.worker import serve
 from tailrace.user_code import LOAD_DEADLINE_S, naming
 
+CLOSE_DEADLINE_S = 10.0
 _TICK_S = 0.05
+_PATIENCE_S = 2.0  # with a reset or step that has timed out, before its environment is closed beside it
+_CLOSED = Outcome("the tools have been closed", problem="error")
 _CHARACTERS_PER_TOKEN = 64  # at most; the bound spares the tokenizer a result of megabytes
 
 
@@ -40,6 +43,8 @@ class ToolHost:
         self._start = partial(_Process, partial(serve, packed, most_characters), settings.timeout_s)
         self._processes = [self._start()]
         self._homes: dict[int, _Process] = {}  # of each episode's environment
+        self._closing: set[Future[Outcome]] = set()  # the outcomes of each `Close` that is under way
+        self._timeout_s = settings.timeout_s
         self._lock, self._closed = threading.Lock(), False
         self._places = ThreadPoolExecutor(settings.max_concurrent, "tool-call")
         loaded = self._processes[0].loaded.result()
@@ -50,14 +55,28 @@ class ToolHost:
 
     def submit(self, request: Request) -> Future[Outcome]:
         """An episode's requests are `Reset`, any number of `Step`, and `Close`, each once the last has its outcome."""
-        return self._places.submit(lambda: self._send(request).result())
+        with self._lock:
+            if self._closed:
+                return settled(_CLOSED)
+            return self._places.submit(lambda: self._send(request).result())
 
-    def close(self) -> None:
+    def close(self, deadline_s: float = CLOSE_DEADLINE_S) -> int:
+        """Close every environment at once, and end the processes. Any thread may call it, and more than once.
+
+        Returns the number of environments whose `close` failed, or had not returned by the deadline.
+        """
+        deadline = time.monotonic() + deadline_s
         with self._lock:
             self._closed = True
+            closing = set(self._closing)
+            closing.update(self._send_close(episode, deadline_s / 2) for episode in list(self._homes))
+        done, late = wait(closing, max(0.0, deadline - time.monotonic() - 2 * _TICK_S))
         for process in self._processes:
-            process.close()
-        self._places.shutdown(cancel_futures=True)
+            process.end()
+        for process in self._processes:
+            process.join(deadline - time.monotonic())
+        self._places.shutdown(wait=False)
+        return len(late) + sum(future.result().problem is not None for future in done)
 
     def __enter__(self) -> Self:
         return self
@@ -66,16 +85,31 @@ class ToolHost:
         self.close()
 
     def _send(self, request: Request) -> Future[Outcome]:
-        if isinstance(request, Step):
-            return self._homes[request.episode].send(request)
-        if isinstance(request, Close):
-            return self._homes.pop(request.episode).send(request)
-        with self._lock, self._processes[-1].lock:  # so that it cannot find itself unneeded, and end, in between
-            if self._processes[-1].retired and not self._closed:
-                self._processes = [*(old for old in self._processes if not old.ending), self._start()]
-            if isinstance(request, Reset):
-                self._homes[request.episode] = self._processes[-1]
-            return self._processes[-1].send(request)
+        with self._lock:
+            if self._closed:
+                return settled(_CLOSED)
+            if isinstance(request, Step):
+                return self._homes[request.episode].send(request)
+            if isinstance(request, Close):
+                return self._send_close(request.episode, _PATIENCE_S)
+            with self._processes[-1].lock:  # so that it cannot find itself unneeded, and end, in between
+                if self._processes[-1].retired:
+                    self._processes = [*(old for old in self._processes if not old.ending), self._start()]
+                if isinstance(request, Reset):
+                    self._homes[request.episode] = self._processes[-1]
+                return self._processes[-1].send(request)
+
+    def _send_close(self, episode: int, patience_s: float) -> Future[Outcome]:
+        future = self._homes.pop(episode).send(Close(episode, min(patience_s, self._timeout_s / 2)))
+        self._closing.add(future)
+        future.add_done_callback(self._closing.discard)
+        return future
+
+
+def settled(outcome: Outcome) -> Future[Outcome]:
+    future: Future[Outcome] = Future()
+    future.set_result(outcome)
+    return future
 
 
 class _Process:
@@ -97,16 +131,17 @@ class _Process:
         future: Future[Outcome] = Future()
         with self.lock:
             if self.ending:
-                future.set_result(Outcome(self.ending, problem="error"))
-                return future
+                return settled(Outcome(self.ending, problem="error"))
             self._waiting[number := next(self._numbers)] = time.monotonic(), future
             self._episodes += isinstance(request, Reset) - isinstance(request, Close)
             self._child.send(msgspec.json.encode((number, request)))
         return future
 
-    def close(self) -> None:
+    def end(self) -> None:
         self._closing = True
-        self._reader.join()
+
+    def join(self, timeout_s: float) -> None:
+        self._reader.join(timeout_s)
 
     def _follow(self) -> None:
         with contextlib.suppress(EOFError, OSError):

@@ -36,6 +36,8 @@ class Step(Message, frozen=True):
 
 class Close(Message, frozen=True):
     episode: int
+    patience_s: float = 0.0
+    """A `reset` or `step` that is still running gets this long to return. Then `close` is called beside it."""
 
 
 Request = Call | Reset | Step | Close

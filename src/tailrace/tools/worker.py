@@ -43,8 +43,8 @@ class _Toolbox:
                 return await self._episodes.setdefault(episode, Environment()).reset(self._environment, task)
             case Step(episode, action):
                 return await self._episodes[episode].step(action)
-            case Close(episode):
-                await self._episodes.pop(episode).close()
+            case Close(episode, patience_s):
+                await self._episodes.pop(episode).close(patience_s)
         return Outcome()
 
 

@@ -7,7 +7,6 @@ import dataclasses
 import logging
 import zlib
 from collections.abc import Callable, Collection
-from concurrent.futures import Future
 from functools import partial
 from itertools import count, takewhile
 from typing import Any
@@ -20,7 +19,7 @@ from tailrace.observe.samples import Episode
 from tailrace.rollout.interface import Answer, Request, RolloutEngine
 from tailrace.run.prompts import open_template
 from tailrace.run.workers.replies import Event, Replies
-from tailrace.tools import Call, Close, Outcome, Reset, Step, Task, ToolHost, after_thoughts, read_calls
+from tailrace.tools import Call, Close, Outcome, Reset, Step, Task, ToolHost, after_thoughts, read_calls, settled
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +39,7 @@ class Episodes:
         self._replies = Replies(post, lambda: engine.busy, lockstep=settings.max_staleness == 0)
         self._groups: dict[int, dict[int, Episode]] = {}  # by the request's id, then by the episode's number
         self._numbers, self._open_environments = count(), set[int]()
+        self._closed = False
         self._warned: set[tuple[str, str | None]] = set()
 
     def begin(self, request: Request, prompt: Prompt) -> None:
@@ -67,6 +67,13 @@ class Episodes:
             if answer.tokens[-1] not in self._stop_tokens:  # cut off in mid-turn
                 episode.turns.append(self._latest_turn(answer))
         return list(episodes.values())
+
+    def close(self, deadline_s: float) -> None:
+        # First, so that no response finishes with a failure that the closing itself has caused.
+        self._replies.stop()
+        self._closed = True
+        if left_open := self._host.close(deadline_s):
+            log.warning("tools.environment: %d did not close, or not within %g s", left_open, deadline_s)
 
     def _open(self, request: Request, prompt: Prompt, outcomes: list[Outcome]) -> None:
         """Each first observation joins the last message. What all the answers then have in common is their prompt."""
@@ -111,7 +118,7 @@ class Episodes:
             end()
         elif calls:
             self._replies.wait_for(
-                [self._host.submit(c) if isinstance(c, Call) else _given(c) for c in calls], on_results
+                [self._host.submit(c) if isinstance(c, Call) else settled(c) for c in calls], on_results
             )
         else:
             self._replies.wait_for([self._host.submit(Step(number, after_thoughts(text)))], on_step)
@@ -140,7 +147,7 @@ class Episodes:
             closing.add_done_callback(lambda done: self._warn("tools.environment did not close", done.result()))
 
     def _warn(self, what: str, outcome: Outcome) -> None:
-        if outcome.problem and (what, outcome.problem) not in self._warned:
+        if outcome.problem and not self._closed and (what, outcome.problem) not in self._warned:
             self._warned.add((what, outcome.problem))
             log.warning("%s (not shown again): %s", what, outcome.text[-2000:])
 
@@ -153,9 +160,3 @@ class Episodes:
             return text
         head, tail = tokens[: (limit + 1) // 2], tokens[len(tokens) - limit // 2 :]
         return f"{self._tokenizer.decode(head)} [...] {self._tokenizer.decode(tail)}"
-
-
-def _given(outcome: Outcome) -> Future[Outcome]:
-    future: Future[Outcome] = Future()
-    future.set_result(outcome)
-    return future

@@ -100,6 +100,15 @@ class Generation(Generic[Key]):
             self._episodes.advance()
         return finished
 
+    def close(self, deadline_s: float) -> None:
+        """Close every open environment, and wait for that at most `deadline_s` in all.
+
+        Any thread may call it, whatever the engine's thread is doing. From then on no environment is opened, and a
+        group that still needs a tool or its environment never finishes.
+        """
+        if self._episodes:
+            self._episodes.close(deadline_s)
+
     def _finish(self, request: Request, answers: list[Answer]) -> tuple[Key, Generated]:
         key, prompt = self.unfinished.pop(request.id)
         generated = Generated.of(prompt, request.prompt, answers, self._spell)

@@ -22,12 +22,17 @@ class Replies:
         self._keys = count()
         self._missing: dict[int, int] = {}
         self._ready: dict[int, Event] = {}
+        self._stopped = False
 
     def wait_for(self, futures: Sequence[Future[Outcome]], then: Callable[[list[Outcome]], None]) -> None:
         self._missing[key := next(self._keys)] = len(futures)
         arrived = partial(self._arrived, key, lambda: then([future.result() for future in futures]))
         for future in futures:
-            future.add_done_callback(lambda _: self._post(arrived))
+            future.add_done_callback(lambda _: None if self._stopped else self._post(arrived))
+
+    def stop(self) -> None:
+        """Outcomes that come from now on are dropped. Any thread may call it."""
+        self._stopped = True
 
     def deliver(self) -> None:
         """Call it after each step of the engine, too."""
