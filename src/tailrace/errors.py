@@ -1,4 +1,4 @@
-"""The two ways in which a run goes wrong. The command line prints either one without a traceback of its own."""
+"""The ways in which a run goes wrong. The command line prints each without a traceback of its own."""
 
 
 class InputError(ValueError):
@@ -7,3 +7,7 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """A run that started and could not finish. Exit status 1."""
+
+
+class Diverged(RunError):
+    """The weights are ruined. Unlike after any other failure, the run must not save them."""
