@@ -12,10 +12,8 @@ from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
 
-import psutil
-
 from tailrace.errors import InputError
-from tailrace.resources import usable_cores
+from tailrace.resources import cache_folders, free_memory, usable_cores, usable_memory
 
 log = logging.getLogger(__name__)
 
@@ -103,8 +101,7 @@ def absence(kind: Kind) -> str:
 def describe_device(device: torch.device) -> str:
     """Its make and its memory."""
     if is_host(device):
-        memory = psutil.virtual_memory()
-        make, free, total = f"{usable_cores()} cores of {platform.machine()}", memory.available, memory.total
+        make, free, total = f"{usable_cores()} cores of {platform.machine()}", free_memory(), usable_memory()
     else:
         module = torch.get_device_module(device)
         make, (free, total) = module.get_device_name(device), module.mem_get_info(device)
@@ -149,6 +146,9 @@ def runs_triton(device: torch.device) -> bool:
     """Triton comes with torch's CUDA build, even into images that lack the C compiler which it needs."""
     if device.type != "cuda" or not importlib.util.find_spec("triton"):
         return False
+    writable_home = os.access(os.path.expanduser("~"), os.W_OK)  # noqa: PTH111
+    if not writable_home and not {"TRITON_CACHE_DIR", "TRITON_HOME"} & os.environ.keys():
+        os.environ["TRITON_HOME"] = str(next(folder for folder in cache_folders() if os.access(folder, os.W_OK)))
     return bool(os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang"))
 
 
@@ -226,7 +226,7 @@ def spare_memory(device: torch.device, sharers: int, *, repeatable: bool) -> int
     What is free just now depends on how far the others have got, so a run that must repeat exactly ignores it.
     """
     if is_host(device):
-        return psutil.virtual_memory().total // 8
+        return usable_memory() // 8
     module = torch.get_device_module(device)
     module.empty_cache()
     free, total = module.mem_get_info(device)

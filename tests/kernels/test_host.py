@@ -1,6 +1,5 @@
 """Each kernel against torch in float64, as built for this machine, for AVX2 alone, and with four lanes as on Arm."""
 
-import ctypes
 import functools
 import itertools
 
@@ -14,7 +13,7 @@ from tests import tiny
 
 @functools.cache
 def built(instructions):
-    return ctypes.CDLL(build.build(instructions))
+    return build.load(instructions)
 
 
 @pytest.fixture(autouse=True, params=["own", "-mavx2 -mfma", ""], ids=["own", "avx2", "plain"])

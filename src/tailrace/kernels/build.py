@@ -12,6 +12,8 @@ from pathlib import Path
 import torch
 from filelock import FileLock
 
+from tailrace.resources import cache_folders
+
 log = logging.getLogger(__name__)
 
 _SOURCES = Path(__file__).with_name("cpp")
@@ -27,27 +29,43 @@ def instructions() -> str:
     return _INSTRUCTIONS.get(level, "") + " -mavx512bf16" * bool(pairs)
 
 
-def build(instructions: str) -> Path:
+def build(instructions: str, folder: Path) -> Path:
     command = [*os.environ.get("CXX", "g++").split(), *_FLAGS.split(), *instructions.split()]
     sources = b"".join(file.read_bytes() for file in sorted(_SOURCES.iterdir()))
     # Unlike machines may share a home folder.
     name = hashlib.sha256(repr((command, platform.machine(), platform.libc_ver(), sources)).encode()).hexdigest()[:16]
-    file = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tailrace", f"kernels-{name}.so")
+    file = folder / f"kernels-{name}.so"
     if not file.exists():
         with FileLock(file.with_suffix(".lock"), timeout=300):
             if not file.exists():
                 draft = file.with_suffix(".draft")
                 command += [str(_SOURCES / "exports.cpp"), "-o", str(draft)]
-                subprocess.run(command, check=True, capture_output=True, text=True, timeout=240)
+                environment = os.environ | {"TMPDIR": str(folder)}  # for the compiler's own files
+                subprocess.run(command, check=True, capture_output=True, text=True, timeout=240, env=environment)
                 draft.replace(file)
     return file
+
+
+def load(instructions: str) -> ctypes.CDLL:
+    """Builds the library in the first folder from which it can then be loaded."""
+    errors = []
+    for folder in cache_folders():
+        try:
+            return ctypes.CDLL(str(build(instructions, folder)))
+        except (OSError, subprocess.CalledProcessError) as error:
+            errors.append(error)
+    raise errors[-1]
 
 
 @functools.cache
 def library() -> ctypes.CDLL | None:
     try:
-        return ctypes.CDLL(str(build(instructions())))
+        return load(instructions())
     except (OSError, subprocess.SubprocessError) as error:
         reason = str(getattr(error, "stderr", "") or error).strip().partition("\n")[0]
-        log.warning("the CPU kernels need g++ 10 or later, and runs are much slower without them (%s)", reason)
+        log.warning(
+            "the CPU kernels need g++ 10 or later, and a home or temporary folder that can hold a program. "
+            "Runs are much slower without them (%s)",
+            reason,
+        )
         return None
