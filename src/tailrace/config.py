@@ -1,5 +1,7 @@
 """The settings: their names, types, defaults and one line of help each."""
 
+import contextlib
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -19,6 +21,15 @@ def _text(value: Any) -> Any:
 
 def _listed(value: Any) -> Any:
     return [] if value is None else value if isinstance(value, list | tuple) else [value]
+
+
+def _missing_rule(value: Any) -> Any:
+    if value in ("auto", "lowest", "skip"):
+        return value
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        if math.isfinite(float(_not_a_flag(value))):
+            return float(value)
+    raise ValueError("Input should be auto, lowest, skip or a number")
 
 
 def _one_of(names: tuple[str, ...]) -> BeforeValidator:
@@ -101,7 +112,9 @@ class RewardSettings(Section):
     kwargs: dict[str, Any] = {}
     """Further keyword arguments for the function."""
     timeout_s: Positive = 30.0
-    """A score that takes longer is missing, and its process is killed."""
+    """The time limit for scoring one response. The process that passes it is killed."""
+    missing: Annotated[Literal["auto", "lowest", "skip"] | float, BeforeValidator(_missing_rule)] = "auto"
+    """What an unscored response trains on: a number, `lowest` or `skip`. `auto` is `lowest` for hangs and crashes."""
     workers: Count = 4
     """Most scoring processes at once."""
 

@@ -23,6 +23,8 @@ class Episode(msgspec.Struct):
     """The sum of the environment's."""
     problem: Literal["timeout", "error"] | None = None
     """How the environment failed, if it did."""
+    provoked: bool = False
+    """Whether the environment hung or crashed in `step`, on what the model wrote."""
 
 
 class SampleAnswer(msgspec.Struct):
@@ -54,6 +56,8 @@ class Sample(msgspec.Struct):
     prompt: str
     ground_truth: Any
     answers: list[SampleAnswer]
+    starts_in_thoughts: bool = False
+    """Whether the rendered prompt opened `<think>`, so that the responses lack that tag."""
 
     def versions(self) -> list[int]:
         return [version for answer in self.answers for version, _ in answer.versions]
