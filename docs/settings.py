@@ -12,6 +12,10 @@ HEAD = """# Settings
 Give settings in YAML files, as `key=value` words, or as keywords from Python; [Runs](runs.md) has examples. An unknown
 key is an error that suggests the nearest one. `docs/settings.py` writes this page from the code.
 
+A setting that can have no effect is refused, such as `algorithm.gae_lambda` without `gae`, or `eval.temperature`
+without `data.val`. Three kinds pass: a value that is the default or the preset's; one from a run's `config.yaml`; and
+one that is left over because you switched its feature off, as in `recipe.yaml lora.rank=0`.
+
 """
 QUEUE_HEAD = """
 ## A queue by itself

@@ -1,12 +1,13 @@
 """The settings: their names, types, defaults and one line of help each."""
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, field_validator, model_validator
 
 
 def _not_a_flag(value: Any) -> Any:
@@ -87,7 +88,7 @@ class LoraSettings(Section):
 
 class DataSettings(Section):
     train: Locations = []
-    """Training prompts: a file or hub data set, or a list of them."""
+    """Training prompts: a file, folder, glob or hub data set, or a list of them."""
     val: Locations = []
     """Validation prompts, in the same forms."""
     prompt_key: Annotated[list[str], BeforeValidator(_listed), Field(min_length=1)] = ["prompt"]
@@ -265,7 +266,7 @@ class TrainSettings(Section):
     slow_groups: Literal["wait", "drop"] = "wait"
     """What happens to a group that would miss the staleness bound. Dropping biases against long answers."""
     checkpoint_every: Whole = 50
-    """Steps between checkpoints; 0 saves only at the end and on an interrupt."""
+    """Steps between checkpoints; 0 saves only when the run ends, stops or fails."""
     keep_checkpoints: Count = 2
     """How many of the newest checkpoints stay on disk."""
     eval_every: Whole = 50
@@ -333,9 +334,19 @@ class LogSettings(Section):
         return given
 
 
+@dataclasses.dataclass(frozen=True)
+class Origins:
+    """Where the settings came from. It takes no part in comparing them."""
+
+    layers: dict[str, int] = dataclasses.field(default_factory=dict, compare=False)
+    """For each key that was chosen, the place among the sources of the last one that gave it."""
+    recorded: set[str] = dataclasses.field(default_factory=set, compare=False)
+    """The keys whose values come from a run's config.yaml."""
+
+
 class Settings(Section):
     run_dir: Location = "runs/default"
-    """Where logs, checkpoints and the final model go. A run resumes from the checkpoint that it finds there."""
+    """Where logs, checkpoints and the model go. A run resumes from the checkpoint that it finds there."""
     seed: Annotated[Whole, Field(lt=2**63)] = 0
     """Decides the order of the prompts and the sampling."""
     device: Literal["auto", "cpu", "cuda", "npu"] = "auto"
@@ -351,7 +362,7 @@ class Settings(Section):
     stall_timeout_s: Positive = 1800.0
     """The run fails, saying what it was waiting for, when it makes no progress for this long."""
     silence_s: Annotated[Positive, Field(ge=2)] = 60.0
-    """A worker that shows no sign of life for this long is frozen, and is replaced."""
+    """A worker that shows no sign of life, or is stuck in one operation, for this long is replaced."""
     max_restarts: Whole = 3
     """How often one worker may be replaced with no new step between. With 0, any death ends the run."""
     model: ModelSettings = ModelSettings()
@@ -365,6 +376,11 @@ class Settings(Section):
     train: TrainSettings = TrainSettings()
     distill: DistillSettings = DistillSettings()
     log: LogSettings = LogSettings()
+    _origins: Origins = PrivateAttr(default_factory=Origins)
+
+    @property
+    def origins(self) -> Origins:
+        return self._origins
 
     @property
     def rewarded(self) -> bool:
