@@ -1,7 +1,6 @@
-"""Settings from YAML files, `key=value` words and mappings, and back to YAML."""
+"""Settings from YAML files, `key=value` words and mappings."""
 
 import difflib
-import io
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -136,19 +135,3 @@ load_settings = Reader(
     },
     usual={"learning_rate": "train.lr", "batch_size": "train.groups_per_step", "n": "rollout.group_size"},
 ).load
-
-
-def dump_settings(settings: Settings) -> str:
-    """YAML that `load_settings` reads back. Python objects, such as a reward function, appear by name."""
-    yaml, text = YAML(), io.StringIO()
-    yaml.dump(plain_settings(settings), text)
-    return text.getvalue()
-
-
-def plain_settings(settings: Settings) -> dict[str, Any]:
-    return settings.model_dump(mode="json", fallback=_name_of)
-
-
-def _name_of(value: object) -> str:
-    named = value if hasattr(value, "__qualname__") else type(value)
-    return f"{named.__module__}:{named.__qualname__}"

@@ -1,0 +1,16 @@
+"""Reading settings, writing them down, and showing them without their secrets."""
+
+from tailrace.config_io.reader import Reader, describe, help_text, load_settings
+from tailrace.config_io.record import dump_settings, plain_settings
+from tailrace.config_io.secrets import public_settings, scrub
+
+__all__ = [
+    "Reader",
+    "describe",
+    "dump_settings",
+    "help_text",
+    "load_settings",
+    "plain_settings",
+    "public_settings",
+    "scrub",
+]
