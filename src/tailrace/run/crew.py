@@ -66,6 +66,11 @@ class Worker:
             self.deaf = isinstance(error, BlockingIOError)
 
 
+def _gist(status: Status) -> tuple[object, ...]:
+    """Any change in this is progress."""
+    return status.activity, status.state, status.progress, status.version
+
+
 def _give_up(worker: Worker, cause: str) -> NoReturn:
     raise RunError(cause)
 
@@ -188,7 +193,7 @@ class Crew:
     def _on_report(self, worker: Worker, report: Report, now: float) -> None:
         match report:
             case Status():
-                if report != worker.status:
+                if _gist(report) != _gist(worker.status):
                     self._progress_at = now
                 if report.idle != worker.status.idle:
                     self._count_idle(now)
@@ -202,7 +207,7 @@ class Crew:
                 log.warning("%s", report.text)
             case Failed():
                 self._mark(worker, "dead", cause := f"{worker} failed: {report.reason}")
-                raise InputError(report.reason) if report.bad_input else RunError(cause)
+                raise InputError(report.reason) if report.kind == "input" else RunError(cause)
             case _:
                 worker.replies.append(report)
 

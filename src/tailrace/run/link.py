@@ -5,18 +5,23 @@ import os
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import suppress
 from multiprocessing.connection import Connection
-from queue import SimpleQueue
-from typing import NoReturn
+from queue import Empty, SimpleQueue
+from typing import Any, NoReturn, TypeVar
 
 import msgspec
 import torch
 
-from tailrace.comm import Evicted
-from tailrace.errors import InputError, RunError
+from tailrace.errors import Diverged, InputError, RunError
 from tailrace.observe.timeline import Work
-from tailrace.run.messages import Command, Failed, Grant, Notice, Report, Status
+from tailrace.run import watchdog
+from tailrace.run.messages import Command, Drain, Failed, Grant, Notice, Report, Status, Stop
+from tailrace.tools.host import CLOSE_DEADLINE_S
+
+T = TypeVar("T")
 
 HEARTBEAT_S = 0.5
 
@@ -27,8 +32,13 @@ class Link:
         self.version: int | None = None
         self.peers = 1
         """How many workers have this one's role."""
+        self.waits_for_peers = False
+        self.on_stop: Callable[[float], None] = lambda deadline_s: None
+        """Closes what the user's code holds open. Any thread may call it, as the worker ends."""
+        self.on_drain: Callable[[], None] = lambda: None
         self._connection, self._sending = connection, threading.RLock()
         self._doing: tuple[str, Work] = "starting", "starting"
+        self._grace_s, self._stuck = 0.0, watchdog.Stuck(0, "")
         self._cores = torch.get_num_threads()
         self._commands: SimpleQueue[Command] = SimpleQueue()
         for loop in (self._listen, self._beat):
@@ -38,17 +48,32 @@ class Link:
         with self._sending:
             self._connection.send_bytes(msgspec.msgpack.encode(report))
 
-    def doing(self, state: Work, activity: str) -> None:
+    def doing(self, state: Work, activity: str, grace_s: float = 0.0) -> None:
+        """`grace_s` is how much longer than `silence_s` one operation of this activity may take."""
         if (activity, state) != self._doing:
-            self._doing = activity, state
-            self._send_status()
+            with self._sending:
+                self._doing, self._grace_s, self._stuck = (activity, state), grace_s, watchdog.Stuck(0, "")
+                watchdog.tick()
+                self._send_status()
+
+    def take(self, events: SimpleQueue[T]) -> T:
+        """Wait for the next event, and show meanwhile that this thread is not stuck."""
+        while True:
+            watchdog.tick()
+            with suppress(Empty):
+                return events.get(timeout=HEARTBEAT_S)
+
+    def wait_for(self, futures: Collection[Future[Any]]) -> None:
+        """As `take`, until all of them are done."""
+        while wait(futures, HEARTBEAT_S).not_done:
+            watchdog.tick()
 
     def commands(self, waiting_for: str) -> Iterator[Command]:
         """The supervisor keeps the deadline for this wait, as for every idle worker."""
         while True:
             if self._commands.empty():
                 self.doing("idle", f"waiting for {waiting_for}")
-            yield self._commands.get()
+            yield self.take(self._commands)
 
     def use_granted_cores(self) -> None:
         """Call this often, and from the thread that computes: torch's thread count belongs to the calling thread."""
@@ -71,31 +96,55 @@ class Link:
             layer.register_forward_pre_hook(before)
 
     def fail(self, error: BaseException) -> NoReturn:
-        explained = isinstance(error, InputError | RunError)
-        reason = str(error) if explained else "".join(traceback.format_exception(error)).rstrip()
         try:
-            if not isinstance(error, Evicted):  # it was cut off for a while: a death, and another will do better
-                self.send(Failed(reason, bad_input=isinstance(error, InputError)))
+            self.send(_as_report(error))
         finally:
-            os._exit(1)
+            self._exit(1)
+
+    def _exit(self, status: int) -> NoReturn:
+        try:
+            self.on_stop(CLOSE_DEADLINE_S)
+        finally:
+            os._exit(status)
 
     def _send_status(self) -> None:
         with self._sending:
-            self.send(Status(*self._doing, self.progress, self.version))
+            stuck_s = max(0.0, self._stuck.looks * HEARTBEAT_S - self._grace_s)
+            stuck_in = self._stuck.place if stuck_s else ""
+            self.send(Status(*self._doing, self.progress, self.version, stuck_s, stuck_in, self.waits_for_peers))
 
     def _beat(self) -> None:
+        """Time is counted in beats and not by the clock, since the whole process may have been suspended."""
         while True:
-            self._send_status()
+            with self._sending:
+                self._stuck = watchdog.look(self.progress)
+                self._send_status()
             time.sleep(HEARTBEAT_S)
 
     def _listen(self) -> None:
         decoder = msgspec.msgpack.Decoder(Command)
         while True:
-            command = decoder.decode(self._connection.recv_bytes())
-            if isinstance(command, Grant):
-                self._cores, self.peers = command.cores, command.peers
-            else:
-                self._commands.put(command)
+            match command := decoder.decode(self._connection.recv_bytes()):
+                case Grant():
+                    self._cores, self.peers = command.cores, command.peers
+                case Drain():
+                    self.on_drain()
+                case Stop():
+                    self._exit(0)
+                case _:
+                    self._commands.put(command)
+
+
+def _as_report(error: BaseException) -> Failed:
+    match error:
+        case InputError():
+            return Failed(str(error), "input")
+        case Diverged():
+            return Failed(str(error), "diverged")
+        case RunError():
+            return Failed(str(error), "run")
+        case _:
+            return Failed("".join(traceback.format_exception(error)).rstrip(), "fault")
 
 
 class _Forward(logging.Handler):
@@ -114,7 +163,8 @@ def serve(loop: Callable[[Link], None], connection: Connection, name: str) -> No
     logging.getLogger("tailrace").addHandler(_Forward(link))
     logging.getLogger("tailrace.comm.group").setLevel(logging.ERROR)  # the supervisor reports deaths, with their cause
     try:
-        loop(link)
+        with watchdog.watched():
+            loop(link)
     except BaseException as error:
         link.fail(error)
     os._exit(0)  # its other threads may be waiting for ever

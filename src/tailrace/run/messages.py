@@ -1,5 +1,7 @@
 """What the supervisor and a worker say to each other. Samples and weights never travel this way."""
 
+from typing import Literal
+
 import msgspec
 
 from tailrace.observe.samples import Sample
@@ -60,14 +62,27 @@ class Grant(Message, frozen=True):
     """How many workers have this one's role, itself included."""
 
 
+class Drain(Message, frozen=True):
+    """For a rollout worker: take no more prompts, and finish those that it has."""
+
+
+class Stop(Message, frozen=True):
+    """Close what the user's code holds open, and exit."""
+
+
 class Done(Message, frozen=True):
     """A trainer is ready, or has carried out a command."""
 
     metrics: Metrics = {}
-    """Empty after a step that was not taken, because storage had lost its rows."""
+    """Empty after a step that was not taken, because storage had lost its rows or because of `error`."""
     replicas: list[int] = []
     """The trainers that have the same state as this one."""
     checksum: str = ""
+    """Of the weights and the optimiser's state."""
+    files: dict[str, str] = {}
+    """The checksums of the files that it has written, by their paths from the folder that holds them all."""
+    error: str = ""
+    """Why the command was not carried out. The trainer's state is as it was before."""
 
 
 class Validated(Message, frozen=True):
@@ -85,6 +100,11 @@ class Status(Message, frozen=True):
     """Rises whenever the worker gets something done. For an engine it counts sampled tokens."""
     version: int | None = None
     """Of the weights that it holds."""
+    stuck_s: float = 0.0
+    """How long it has been in one operation, beyond what that may take."""
+    stuck_in: str = ""
+    waits_for_peers: bool = False
+    """A trainer is in a collective, so if it is stuck the cause may be another trainer."""
 
     @property
     def idle(self) -> bool:
@@ -97,10 +117,12 @@ class Notice(Message, frozen=True):
 
 class Failed(Message, frozen=True):
     reason: str
-    bad_input: bool
+    kind: Literal["input", "run", "diverged", "fault"]
+    """The first three are `InputError`, `RunError` and `Diverged`. A fault is any other error, such as a device's."""
 
 
 JOINING = "waiting to join the other trainers"
+DRAINED = "waiting to be dismissed"
 
-Command = Train | Admit | Compare | Publish | Keep | Save | Export | Validate | Grant
+Command = Train | Admit | Compare | Publish | Keep | Save | Export | Validate | Grant | Drain | Stop
 Report = Done | Validated | Status | Notice | Failed
