@@ -16,8 +16,9 @@ import sys
 import tempfile
 import threading
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Protocol
@@ -25,6 +26,29 @@ from typing import Protocol
 import cloudpickle
 
 NO_PROGRESS_BARS = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TQDM_DISABLE": "1"}
+
+Setup = Callable[[], object]
+
+_own_setup: Setup | None = None
+_next_setup: ContextVar[Setup | None] = ContextVar("setup", default=None)
+
+
+@contextlib.contextmanager
+def setting_up(setup: Setup) -> Iterator[None]:
+    """Children that this thread starts meanwhile call `setup` before they unpickle their target, and so do theirs."""
+    token = _next_setup.set(setup)
+    try:
+        yield
+    finally:
+        _next_setup.reset(token)
+
+
+def set_up(setup: Setup | None) -> None:
+    """Calls `setup` in this process, and has each of its children do the same."""
+    global _own_setup
+    _own_setup = setup
+    if setup:
+        setup()
 
 
 class Process(Protocol):
@@ -55,6 +79,7 @@ class Child:
         # The target travels in a nameless file that only the two processes hold, never over a socket.
         with tempfile.TemporaryFile() as job:
             pickle.dump(sys.path, job)
+            cloudpickle.dump(_next_setup.get() or _own_setup, job)
             cloudpickle.dump(target, job)
             job.seek(0)
             self.connection, theirs = Pipe()
@@ -130,6 +155,9 @@ def run_child(job: int, connection: int, lifeline: int) -> None:
     try:
         with os.fdopen(job, "rb") as file:
             sys.path[:] = pickle.load(file)
+            from tailrace.child import set_up
+
+            set_up(pickle.load(file))
             target = pickle.load(file)
         target(duplicate)
     except Exception:

@@ -5,8 +5,9 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from tailrace.child import setting_up
 from tailrace.config import Settings
-from tailrace.data import PromptSet
+from tailrace.data import Prompt, PromptSet
 from tailrace.errors import InputError
 from tailrace.model.files import fetch_model, load_tokenizer, on_hub, stop_tokens
 from tailrace.model.lora import check_adapters
@@ -15,13 +16,13 @@ from tailrace.observe.loggers import check_loggers
 from tailrace.rewards import check_reward
 from tailrace.rollout.engine import check_fit
 from tailrace.rollout.vllm.options import check_vllm
+from tailrace.run.model_stamp import ModelStamp, samples
 from tailrace.run.plan import Plan
 from tailrace.run.prompts import open_prompts, open_template, validation_prompts
 from tailrace.tools import ToolHost
+from tailrace.user_code.reading import Code, read_code
 
 log = logging.getLogger(__name__)
-
-_SAMPLES, _SAMPLE_BYTES = 1024, 1 << 14
 
 
 def check_input(settings: Settings, *, training: bool) -> tuple[Plan, PromptSet]:
@@ -38,20 +39,60 @@ def check_input(settings: Settings, *, training: bool) -> tuple[Plan, PromptSet]
     stops = stop_tokens(folder, tokenizer)
     _check_model(settings, folder)
     teachers = tuple(_fetch_teacher(path, settings, tokenizer, stops) for path in settings.distill.teachers)
-    schemas = _load_tools(settings, tokenizer, stops)
+    code, fingerprints = read_code(_code_settings(settings))
+    with setting_up(code.install):
+        schemas = _load_tools(settings, tokenizer, stops)
     sets = [open_prompts(settings, tokenizer, schemas, training=True)] if training else []
+    val_prompts: tuple[Prompt, ...] = ()
     if settings.data.val:
         sets.append(open_prompts(settings, tokenizer, schemas, training=False))
-        if not any(validation_prompts(settings, sets[-1])):
-            raise InputError("none of the prompts that data.max_val_prompts picks fits data.max_prompt_tokens")
+        val_prompts = _pick_val_prompts(settings, sets[-1])
+        fingerprints["data.val"] = sets[-1].fingerprint
     sources = {source for prompts in sets for source in prompts.sources}
     if isinstance(routes := settings.distill.teacher, dict) and (untaught := sorted(sources - routes.keys())):
         raise InputError(f"the data has the data_source {untaught[0]!r}, but distill.teacher has only {list(routes)}")
     if settings.calls_scorer:
-        check_reward(settings.reward.function, settings.reward.kwargs, sources)
-    models = zip([settings.model.path, *settings.distill.teachers], [folder, *teachers], strict=True)
-    from_hub = {name: [file.name for file in place.iterdir()] for name, place in models if on_hub(name)}
-    return Plan(settings, folder, teachers, schemas, from_hub), sets[0]
+        with setting_up(code.install):
+            check_reward(settings.reward.function, settings.reward.kwargs, sources)
+    stamps = [ModelStamp.of("model.path", folder), *(ModelStamp.of("distill.teacher", place) for place in teachers)]
+    if teachers:
+        of_teachers = " ".join(stamp.fingerprint for stamp in stamps[1:])
+        fingerprints["distill.teacher"] = hashlib.sha256(of_teachers.encode()).hexdigest()
+    models = list(zip([settings.model.path, *settings.distill.teachers], stamps, strict=True))
+    plan = Plan(
+        settings,
+        folder,
+        teachers,
+        schemas,
+        hub_models={name: [file.name for file in stamp.folder.iterdir()] for name, stamp in models if on_hub(name)},
+        model_stamps=tuple(stamp for name, stamp in models if not on_hub(name)),
+        code=code,
+        val_prompts=val_prompts,
+        fingerprints=fingerprints,
+    )
+    return plan, sets[0]
+
+
+def _code_settings(settings: Settings) -> dict[str, list[Code]]:
+    """Returns the values of every setting that can name the user's code."""
+    values: dict[str, list[Code | None]] = {
+        "reward.function": [settings.reward.function],
+        "tools.functions": [*settings.tools.functions],
+        "tools.environment": [settings.tools.environment],
+        "algorithm.loss": [settings.algorithm.loss],
+        "algorithm.advantage": [settings.algorithm.advantage],
+    }
+    return {key: [value for value in given if value is not None] for key, given in values.items()}
+
+
+def _pick_val_prompts(settings: Settings, rows: PromptSet) -> tuple[Prompt, ...]:
+    chosen = list(validation_prompts(settings, rows))
+    prompts = tuple(prompt for prompt in chosen if prompt)
+    if not prompts:
+        raise InputError("none of the prompts that data.max_val_prompts picks fits data.max_prompt_tokens")
+    if overlong := len(chosen) - len(prompts):
+        log.warning("%d of %d validation prompts exceed data.max_prompt_tokens and are left out", overlong, len(chosen))
+    return prompts
 
 
 def _fetch_teacher(path: str, settings: Settings, student: Any, stops: frozenset[int]) -> Path:
@@ -108,11 +149,8 @@ def identify(settings: Settings, model: Path, prompts: PromptSet) -> dict[str, s
     """By setting, what may not change when a run resumes."""
     weights = hashlib.sha256()
     for path in sorted([*model.glob("model*.safetensors"), *model.glob("config.json"), *model.glob("tokenizer.json")]):
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            for place in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):  # the whole of a small file
-                file.seek(place)
-                weights.update(file.read(_SAMPLE_BYTES))
+        for sample in samples(path):
+            weights.update(sample)
     return {
         "model.path": weights.hexdigest(),
         "data.train": f"{len(prompts)} rows: {prompts.fingerprint}",

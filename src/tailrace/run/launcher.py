@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 from tailrace.child import NO_PROGRESS_BARS
 from tailrace.config import Settings
 from tailrace.device import Kind, process_environment
-from tailrace.run.link import serve
+from tailrace.run.link import Link, serve
 from tailrace.run.plan import Plan, role_sizes
 from tailrace.run.pools import Bundle, Place, Post
 
@@ -55,4 +55,11 @@ def environment(kind: Kind, visible: Sequence[str] = ()) -> dict[str, str]:
 
 def work(post: Post, name: str, plan: Callable[[], Plan], connection: Connection) -> None:
     """A worker's process. The link comes first, so that it shows signs of life while it loads what it needs."""
-    serve(lambda link: importlib.import_module(ROLES[post.role]).work(plan(), post.rank, link), connection, name)
+
+    def loop(link: Link) -> None:
+        own = plan()
+        role = importlib.import_module(ROLES[post.role])
+        own.check_models()
+        role.work(own, post.rank, link)
+
+    serve(loop, connection, name)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Self
 
-from tailrace.child import Child, new_interpreter
+from tailrace.child import Child, new_interpreter, setting_up
 from tailrace.device import KINDS, choose_device, device_count, is_host
 from tailrace.resources import usable_cores
 from tailrace.run.forks import ForkServer
@@ -47,4 +47,6 @@ class LocalLauncher:
         listed = os.environ.get(self.kind.visibility or "")
         visible = [listed.split(",")[device].strip() if listed else str(device) for device in place.devices]
         start = self._forks.start if self._forks else partial(new_interpreter, env=environment(self.kind, visible))
-        return Child(partial(work, post, plan.name, lambda: plan), start), self._machine
+        own = plan.for_role(post.role)
+        with setting_up(plan.code.install):
+            return Child(partial(work, post, own.name, lambda: own), start), self._machine

@@ -1,13 +1,19 @@
 """All that a worker needs to know in order to start."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tailrace.config import Settings
+from tailrace.run.model_stamp import ModelStamp
+from tailrace.user_code.snapshot import Snapshot
+
+if TYPE_CHECKING:
+    from tailrace.data import Prompt
 
 TRAINERS, WEIGHTS = "trainers", "weights"  # their names at the coordinator
 COMPUTING = ("trainer", "rollout", "validator", "teacher", "reference")  # the roles that run a model
+_READERS = {"model.path": COMPUTING, "distill.teacher": ("teacher", "validator")}
 
 
 @dataclass(frozen=True)
@@ -19,6 +25,13 @@ class Plan:
     tool_schemas: tuple[dict[str, Any], ...] = ()
     hub_models: dict[str, list[str]] = field(default_factory=dict)
     """The files of each model that came from the hub. Any node can fetch those by itself."""
+    model_stamps: tuple[ModelStamp, ...] = ()
+    """What the folders of the other models held when the run started."""
+    code: Snapshot = field(default_factory=Snapshot)
+    """The user's Python files as they were then."""
+    val_prompts: tuple["Prompt", ...] = ()
+    fingerprints: dict[str, str] = field(default_factory=dict)
+    """A hash of the code, data or teachers that each setting pointed to then, by the setting's key."""
     mark: Path | None = None
     """A file in the run directory that only this run has made, by which a node knows that it sees the same one."""
     queue_address: str = ""
@@ -35,6 +48,20 @@ class Plan:
     """Of this worker, as the holder of leases. None is used twice."""
     sharers: int = 1
     """How many workers use this one's device, itself included."""
+
+    def for_role(self, role: str) -> "Plan":
+        """Leaves out what such a worker has no use for, and the code, which has to reach it before the rest."""
+        return replace(
+            self,
+            code=Snapshot(),
+            val_prompts=self.val_prompts if role == "validator" else (),
+            model_stamps=tuple(stamp for stamp in self.model_stamps if role in _READERS[stamp.key]),
+        )
+
+    def check_models(self) -> None:
+        """Raises `InputError` if a model's folder no longer holds what it did when the run started."""
+        for stamp in self.model_stamps:
+            stamp.check()
 
 
 def role_sizes(settings: Settings) -> dict[str, int]:

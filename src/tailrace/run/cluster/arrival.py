@@ -4,23 +4,23 @@ import dataclasses
 import pickle
 from pathlib import Path
 
+from tailrace.child import set_up
 from tailrace.errors import InputError
-from tailrace.run.cluster.shipping import Code
+from tailrace.run.cluster.shipping import unpack
 from tailrace.run.plan import COMPUTING, Plan
 from tailrace.user_code import naming
+from tailrace.user_code.snapshot import Snapshot
 
 
-def arrive(role: str, node: str, code: Code, pickled_plan: bytes) -> Plan:
+def arrive(role: str, node: str, code: Snapshot, pickled_plan: bytes) -> Plan:
     """The plan comes from the driver, through Ray. It can be read only once the user's modules are at hand."""
-    relocated = code.unpack()
+    set_up(unpack(code).install)
     plan: Plan = pickle.loads(pickled_plan)
-    plan = dataclasses.replace(plan, settings=relocated(plan.settings))
     return _with_files(plan, node) if role in COMPUTING else plan
 
 
 def _with_files(plan: Plan, node: str) -> Plan:
     """Whatever its role, since the node may get any other later on."""
-    from tailrace.data.hub import SCHEME
     from tailrace.model.files import fetch_model
 
     def unshared(key: str, path: object) -> InputError:
@@ -37,9 +37,6 @@ def _with_files(plan: Plan, node: str) -> Plan:
     settings = plan.settings
     if plan.mark and not plan.mark.exists():
         raise unshared("run_dir", f"what this run has written in {plan.mark.parent}")
-    for path in settings.data.val:
-        if not (path.startswith(SCHEME) or Path(path).expanduser().exists()):
-            raise unshared("data.val", path)
     teachers = zip(settings.distill.teachers, plan.teachers, strict=True)
     return dataclasses.replace(
         plan,

@@ -19,7 +19,6 @@ from tailrace.device import ACCELERATORS, HOST, KINDS, ray_options
 from tailrace.errors import InputError, RunError
 from tailrace.inherited import keep_in_forks
 from tailrace.run.cluster.arrival import arrive
-from tailrace.run.cluster.shipping import Code
 from tailrace.run.cluster.site import RemoteProcess, Site
 from tailrace.run.launcher import Machine, environment, work
 from tailrace.run.plan import Plan
@@ -33,7 +32,7 @@ _CPU_SHARE = 0.1  # enough to spread the workers over the nodes. They share a no
 class RayLauncher:
     def __init__(self, settings: Settings) -> None:
         keep_in_forks(self)
-        self._code, self._joined = Code.of(settings), not ray.is_initialized()
+        self._joined = not ray.is_initialized()
         alone = self._joined and _join()
         resources = ray.cluster_resources()
         self.kind = KINDS.get(settings.device) or next((k for k in ACCELERATORS if k.resource in resources), HOST)
@@ -105,7 +104,7 @@ class RayLauncher:
         own = sorted(node.accelerators.get(self.kind.resource, []), key=lambda number: (len(number), number))
         visible = [own[place.bundle.devices.index(device)] for device in place.devices]
         env = environment(self.kind, visible) | {"OMP_NUM_THREADS": str(machine.cores)}
-        arrival = partial(arrive, post.role, machine.name, self._code, cloudpickle.dumps(plan))
+        arrival = partial(arrive, post.role, machine.name, plan.code, cloudpickle.dumps(plan.for_role(post.role)))
         return site.start(cloudpickle.dumps(partial(work, post, plan.name, arrival)), env, self.interface), machine
 
 

@@ -1,6 +1,5 @@
 """The validation worker. With an engine of its own it scores one exact version while training moves on."""
 
-import logging
 import math
 from collections import deque
 from queue import SimpleQueue
@@ -10,14 +9,12 @@ from transformers import PreTrainedModel
 
 from tailrace.config import Settings
 from tailrace.data import Prompt
-from tailrace.model.files import load_tokenizer
 from tailrace.model.weights import prepare_swap
 from tailrace.observe.samples import validation_metrics
 from tailrace.rollout.engine import Engine
 from tailrace.run.link import Link
 from tailrace.run.messages import Validate, Validated
 from tailrace.run.plan import Plan
-from tailrace.run.prompts import open_prompts, validation_prompts
 from tailrace.run.rows import as_group
 from tailrace.run.workers.engines import load_policy
 from tailrace.run.workers.generation import Generated, Generation
@@ -26,11 +23,9 @@ from tailrace.run.workers.replies import Event
 from tailrace.run.workers.scoring import Scoring, fill_in
 from tailrace.trainer.teacher import Teacher
 
-log = logging.getLogger(__name__)
-
 
 def work(plan: Plan, rank: int, link: Link) -> None:
-    settings, prompts = plan.settings, _prompts(plan)
+    settings, prompts = plan.settings, list(plan.val_prompts)
     events: SimpleQueue[Event] = SimpleQueue()
     teachers = [load_teacher(plan, folder) for folder in plan.teachers]
     # vLLM gives no whole distributions, so beside it the divergence needs a student of its own.
@@ -64,15 +59,6 @@ def work(plan: Plan, rank: int, link: Link) -> None:
         if teachers:
             metrics["val/kl"] = _divergence(student, teachers, groups, settings)
         link.send(Validated(command.version, metrics, samples))
-
-
-def _prompts(plan: Plan) -> list[Prompt]:
-    rows = open_prompts(plan.settings, load_tokenizer(plan.model_folder), plan.tool_schemas, training=False)
-    chosen = list(validation_prompts(plan.settings, rows))
-    prompts = [prompt for prompt in chosen if prompt]
-    if overlong := len(chosen) - len(prompts):
-        log.warning("%d of %d validation prompts exceed data.max_prompt_tokens and are left out", overlong, len(chosen))
-    return prompts
 
 
 def _generate(

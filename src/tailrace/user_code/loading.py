@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from tailrace.errors import InputError
+from tailrace.user_code.snapshot import Loader, installed
 
 LOAD_DEADLINE_S = 300.0  # for a process to import it
 
@@ -60,13 +61,15 @@ def naming(key: str) -> Iterator[None]:
 
 
 def _import(place: str) -> ModuleType:
-    path = Path(place).expanduser().resolve()
-    if place.endswith(".py") and not path.is_file():
+    snapshot = installed()
+    working_dir = snapshot.working_dir or Path.cwd()
+    path = snapshot.files.get(place) or (working_dir / Path(place).expanduser()).resolve()
+    if place.endswith(".py") and path not in snapshot.sources and not path.is_file():
         raise InputError(f"there is no file {path}")
     try:
         if place.endswith(".py"):
             return _files.get(path) or _files.setdefault(path, _import_file(path))
-        sys.path.append(str(Path.cwd()))
+        sys.path.append(str(working_dir))
         return importlib.import_module(place)
     except (Exception, SystemExit) as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
@@ -77,7 +80,7 @@ def _import(place: str) -> ModuleType:
 def _import_file(path: Path) -> ModuleType:
     sys.path.insert(0, str(path.parent))  # as for a script, so that the file finds its siblings
     name = f"user_{path.stem}" if path.stem in sys.modules else path.stem  # math.py must not replace math
-    spec = importlib.util.spec_from_file_location(name, path)
+    spec = importlib.util.spec_from_file_location(name, path, loader=Loader(name, str(path)))
     assert spec and spec.loader
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
