@@ -8,12 +8,11 @@ import shutil
 import sys
 from importlib import metadata
 
-import psutil
 from packaging.requirements import Requirement
 
 from tailrace.doctor.examiners import Failure, Place
 from tailrace.extras import install_command
-from tailrace.resources import usable_cores
+from tailrace.resources import free_memory, usable_cores, usable_memory
 
 _FOR_DEVELOPERS = {"dev", "bench"}
 _SHARED_BYTES = 128 << 20  # twice what a container's /dev/shm has by default
@@ -43,9 +42,9 @@ def extras(place: Place) -> str:
 
 
 def resources(place: Place) -> str:
-    memory, disk, files = psutil.virtual_memory(), shutil.disk_usage("."), resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    disk, files = shutil.disk_usage("."), resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     return (
-        f"{usable_cores()} cores to use, {memory.available / 2**30:.1f} of {memory.total / 2**30:.1f} GiB of memory "
+        f"{usable_cores()} cores to use, {free_memory() / 2**30:.1f} of {usable_memory() / 2**30:.1f} GiB of memory "
         f"free, {disk.free / 2**30:,.1f} GiB of disk free here, up to {files:,} open files"
     )
 

@@ -31,6 +31,7 @@ def work(plan: Plan, rank: int, link: Link) -> None:
     # vLLM gives no whole distributions, so beside it the divergence needs a student of its own.
     apart = load_policy(plan) if teachers and settings.rollout.engine == "vllm" else None
     generation = Generation[int](plan, settings.eval, events.put)  # last, as its KV pool takes what memory is left
+    link.on_stop = generation.close
     student = generation.engine.model if isinstance(generation.engine, Engine) else apart
     for teacher in teachers:
         link.follow_layers(teacher.model.model.layers)
@@ -51,6 +52,7 @@ def work(plan: Plan, rank: int, link: Link) -> None:
         # All at once: a pool that saw only the first answer, and failed on it, would call the function broken.
         samples = [group.sample for group in groups]
         for sample, futures in [(s, scoring.submit(s, p.extra_info)) for s, p in zip(samples, prompts, strict=True)]:
+            link.wait_for(futures)
             fill_in(sample, futures)
             link.progress += 1
         metrics = validation_metrics(
@@ -73,7 +75,7 @@ def _generate(
             index, prompt = waiting.popleft()
             generation.add(index, prompt, f"{settings.seed}/val/{prompt.row}")
         while not generation.busy or not events.empty():
-            events.get()()
+            link.take(events)()
         link.use_granted_cores()
         groups.update(generation.step())
         link.progress += 1
