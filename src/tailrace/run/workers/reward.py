@@ -26,7 +26,7 @@ def work(plan: Plan, rank: int, link: Link) -> None:
             link.doing("scoring", "scoring")
         else:
             link.doing("idle", "waiting for answers")
-        event = events.get()
+        event = link.take(events)
         link.progress += 1
         if isinstance(event, list):
             for row in event:
