@@ -1,5 +1,6 @@
 import json
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -172,13 +173,15 @@ def test_rows_that_were_on_lease_are_promised_to_nobody(start, tmp_path):
 
 def test_a_waiter_that_was_refused_takes_nothing_from_the_last_checkpoint(server, client, start, tmp_path):
     client.put(rows(x=[1]), partition_id="p")
-    take(client, lease_s=1)
+    take(client, lease_s=600)
     with ThreadPoolExecutor(1) as threads:
         refused = threads.submit(take, client)
         eventually(lambda: client.get_stats()["waiting"])
         server._freeze()
         assert isinstance(refused.exception(), ConnectionError)
-    eventually(lambda: client.get_stats()["leases"]["expired"])
+    with server._changing():
+        server._controller.leases.expire(time.monotonic() + 601)
+    assert client.get_stats()["leases"]["expired"] == 1
     client.save_checkpoint(tmp_path)
     _, other = start()
     other.load_checkpoint(tmp_path)

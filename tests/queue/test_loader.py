@@ -64,9 +64,10 @@ def test_a_queue_that_expects_its_rows_gives_a_short_last_batch(init):
 def test_what_a_leasing_loader_did_not_acknowledge_comes_again(init):
     config = init()
     fill(4)
-    for _, meta in loader(config, lease_s=1, keep_batches=False):
+    for _, meta in loader(config, lease_s=600, keep_batches=False):
         tq.get_client().ack(meta)
         break
+    tq.get_client().revoke("")
     second = loader(config, batch_size=2, keep_batches=False)
     assert (values(second), second.get_buffer()) == ([[2, 3]], [])
 
@@ -85,6 +86,6 @@ def test_a_users_own_fetching_and_splitting(init):
 
 
 def test_a_loader_that_clears_as_it_goes_ends(init):
-    batches = loader(init(expected_rows=4), timeout_s=10)
+    batches = loader(init(expected_rows=4), timeout_s=60)
     fill(4)
     assert len([tq.get_client().clear_samples(meta) for _, meta in batches]) == 2

@@ -238,10 +238,7 @@ def test_closing_either_end_ends_every_wait(start, closing):
 
 def test_a_silent_server_is_not_taken_for_an_empty_queue(server, client):
     client.put(rows(x=[1]), partition_id="p")
-    with (
-        tq.Client(server.address, silence_s=1) as impatient,
-        server._lock,
-        pytest.raises(ConnectionError, match="timed out"),
-    ):
+    with tq.Client(server.address) as impatient, server._lock, pytest.raises(ConnectionError, match="timed out"):
+        impatient._session.control.silence_s = 0.1
         take(impatient, timeout_s=0)
     assert take(client, timeout_s=0).global_indexes == [0]

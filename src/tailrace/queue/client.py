@@ -27,8 +27,16 @@ class Client:
     """Threads may share one, and a forked process may go on using it. A queue that is dead, or silent for `silence_s`
     beyond any wait that was asked of it, makes a call raise `ConnectionError`."""
 
-    def __init__(self, address: str, *, silence_s: float = SILENCE_S, shared_memory: bool = True) -> None:
-        self._session = Session(address, silence_s, shared_memory)
+    def __init__(
+        self,
+        address: str,
+        *,
+        silence_s: float = SILENCE_S,
+        shared_memory: bool = True,
+        unit_timeout_s: float | None = None,
+    ) -> None:
+        """`unit_timeout_s` is this client's own limit on a silent storage unit, which a put then does not wait for."""
+        self._session = Session(address, silence_s, shared_memory, unit_timeout_s)
         self._call = self._session.control.call
 
     def put(

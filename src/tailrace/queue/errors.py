@@ -1,5 +1,6 @@
 """The ways in which a `BatchMeta`, or a put under way, goes out of date."""
 
+import errno
 from collections.abc import Iterable
 
 
@@ -37,3 +38,10 @@ class RowLost(StaleRows):
 
 class UnitFailed(ConnectionError):
     """The controller is well, and has refused a put whose storage unit it has given up on."""
+
+
+def is_silence(error: BaseException) -> bool:
+    """Whether a call failed only because its peer was paused or out of reach, which says nothing of a death."""
+    cause = error.__cause__
+    unreachable = isinstance(cause, OSError) and cause.errno in (errno.EHOSTUNREACH, errno.ENETUNREACH)
+    return unreachable or isinstance(cause, TimeoutError)

@@ -8,11 +8,13 @@ from contextlib import AbstractContextManager
 
 from tailrace.queue.backends import Backend
 from tailrace.queue.control.space import Account
+from tailrace.queue.errors import is_silence
 from tailrace.queue.layout import Block
 
 _HEARTBEAT_S = 0.25
 _PROMPT_BYTES = 4 << 20  # this much garbage does not wait for the heartbeat
 _LATE_WRITE_S = 30.0
+_FAILURES_OF_THE_DEAD = 2  # one silence proves nothing: it may be this process that was suspended
 
 
 class Janitor:
@@ -21,9 +23,14 @@ class Janitor:
         account: Account,
         backend: Backend,
         lock: AbstractContextManager[object],
-        on_death: Callable[[str, Exception], None],
+        on_death: Callable[[str, Exception, bool], None],
+        on_return: Callable[[Account], None],
     ) -> None:
-        self._account, self._backend, self._lock, self._on_death = account, backend, lock, on_death
+        """`on_death` is also told whether the unit may only be silent. It is asked on until `stop` is called."""
+        self._account, self._backend, self._lock = account, backend, lock
+        self._on_death, self._on_return = on_death, on_return
+        self.has_answered = False
+        """A unit that never has is out of reach, and is not waited for."""
         self._abandoned: deque[tuple[float, Block]] = deque()
         self._woken, self._stopping = threading.Event(), False
         self.thread = threading.Thread(target=self._work, name="tailrace-queue-janitor", daemon=True)
@@ -42,7 +49,7 @@ class Janitor:
         self._woken.set()
 
     def _work(self) -> None:
-        account, failed = self._account, False
+        account, failures = self._account, 0
         while not self._stopping:
             self._woken.clear()
             with self._lock:
@@ -52,12 +59,14 @@ class Janitor:
             try:
                 self._backend.free(account.unit.name, blocks)
             except Exception as error:
-                if failed and not self._stopping:
-                    self._on_death(account.unit.name, error)
-                    return
-                failed = True  # one silence proves nothing: it may be this process that was suspended
+                failures += 1
                 with self._lock:
                     account.garbage += blocks
+                if failures >= _FAILURES_OF_THE_DEAD and not self._stopping:
+                    self._on_death(account.unit.name, error, self.has_answered and is_silence(error))
+                    self._woken.wait(_HEARTBEAT_S)
             else:
-                failed = False
+                if failures >= _FAILURES_OF_THE_DEAD:
+                    self._on_return(account)
+                failures, self.has_answered = 0, True
                 self._woken.wait(_HEARTBEAT_S)

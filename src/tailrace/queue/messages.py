@@ -36,6 +36,8 @@ class Stats(TypedDict):
     bytes: int
     capacity_bytes: int
     units: dict[str, int]
+    silent_units: list[str]
+    """Taken for dead, but still asked."""
     leases: dict[str, int]
     waiting: int
 

@@ -18,7 +18,7 @@ from tailrace.queue.backends import open_backend
 from tailrace.queue.conf import read_conf
 from tailrace.queue.control import snapshot
 from tailrace.queue.control.controller import Controller
-from tailrace.queue.control.space import Stored
+from tailrace.queue.control.space import Account, Stored
 from tailrace.queue.errors import UnitFailed
 from tailrace.queue.janitor import Janitor
 from tailrace.queue.layout import Block, Unit
@@ -80,6 +80,16 @@ class Server:
         with self._lock:
             self._busy_with = "closing"
             self._waiters.close()
+
+    def _thaw(self) -> None:
+        """Serve again after `_freeze`."""
+        with self._lock:
+            self._busy_with, self._waiters = None, Waiters(self._lock)
+
+    def drop_units(self) -> None:
+        """Give up every storage unit for good, for a caller that knows that they have died. It is not public."""
+        for unit in list(self._janitors):
+            self._bury(unit, ConnectionError("it was dropped"))
 
     def close(self) -> None:
         """Drop every row and end every call with `ConnectionError`. Harmless to repeat, and in a forked child."""
@@ -286,14 +296,32 @@ class Server:
     def _join(self, unit: Unit) -> None:
         space = self._controller.space
         space.join(unit)
-        self._janitors[unit.name] = Janitor(space.accounts[unit.name], self._backend, self._lock, self._bury)
+        account = space.accounts[unit.name]
+        self._janitors[unit.name] = Janitor(account, self._backend, self._lock, self._bury, self._revive)
 
-    def _bury(self, unit: str, cause: Exception) -> None:
+    def _bury(self, unit: str, cause: Exception, only_silent: bool = False) -> None:
         with self._changing():
-            if not self._closed:
-                del self._janitors[unit]
-                lost = self._controller.table.lose(self._controller.space.leave(unit))
-                log.warning("a storage unit has died, with fields of %d rows: %s", lost, cause)
+            if self._closed or unit not in self._janitors:
+                return
+            space, may_return = self._controller.space, only_silent and self._settings.units_may_return
+            if unit in space.accounts:
+                lost = self._controller.table.lose(space.leave(unit, may_return))
+                log.warning(
+                    "a storage unit %s, with fields of %d rows: %s",
+                    "is silent" if may_return else "has died",
+                    lost,
+                    cause,
+                )
+            if not may_return:
+                self._janitors.pop(unit).stop()
+                space.silent.pop(unit, None)
+
+    def _revive(self, account: Account) -> None:
+        with self._changing():
+            space = self._controller.space
+            if not self._closed and account.unit.name in space.silent:
+                space.rejoin(account, self._controller.table.recover)
+                log.warning("a silent storage unit has answered, and its rows are whole again")
 
     def _expire_leases(self) -> None:
         """Woken by a lease that ends sooner than the one it is waiting for, and by `close`."""

@@ -1,11 +1,10 @@
 """A queue's settings: their names, types, defaults and one line of help each."""
 
-import os
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import psutil
 from pydantic import BaseModel, ByteSize, ConfigDict, Field
+
+from tailrace.resources import usable_memory
 
 Port = Annotated[int, Field(ge=0, le=65535)]
 Amount = Annotated[ByteSize, Field(ge=0, le=2**46)]
@@ -54,6 +53,8 @@ class Settings(_Section):
     """A partition does not count as produced or consumed until it has been given this many rows."""
     unit_timeout_s: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 15.0
     """A storage unit that twice in a row says nothing for this long is taken for dead."""
+    units_may_return: bool = True
+    """If a unit that was taken for dead answers after all, its rows are whole again."""
     metrics_port: Port | None = None
     """Serve Prometheus metrics on this port of `host`; 0 takes a free one."""
     mooncake: MooncakeSettings = MooncakeSettings()
@@ -61,12 +62,4 @@ class Settings(_Section):
 
     @property
     def capacity(self) -> int:
-        return half_the_memory() if self.capacity_bytes is None else int(self.capacity_bytes)
-
-
-def half_the_memory() -> int:
-    """Of the machine, or of the container if that has a limit."""
-    memory, limit = psutil.virtual_memory().total, Path("/sys/fs/cgroup/memory.max")
-    if os.access(limit, os.R_OK) and (text := limit.read_text().strip()).isdecimal():
-        memory = min(memory, int(text))
-    return memory // 2
+        return usable_memory() // 2 if self.capacity_bytes is None else int(self.capacity_bytes)

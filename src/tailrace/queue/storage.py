@@ -39,7 +39,7 @@ class StorageUnit:
             return not isinstance(error.__cause__, ConnectionRefusedError)
         except PermissionError:  # another queue has its port
             return False
-        if self.name not in stats["units"]:
+        if self.name not in (*stats["units"], *stats["silent_units"]):
             raise ConnectionError(f"the queue could not reach {self.name.partition('/')[0]}, and has given it up")
         return True
 

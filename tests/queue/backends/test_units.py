@@ -7,6 +7,7 @@ import random
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -81,7 +82,7 @@ def test_a_forked_child_cannot_close_its_parents_server_or_unit(start):
         meta = client.put(rows(x=[1]), partition_id="p")
         (child := forks.Process(target=lambda: (unit.close(), server.close()), daemon=True)).start()
         child.join(60)
-        with tq.Client(server.address, silence_s=10) as other:
+        with tq.Client(server.address, silence_s=60) as other:
             assert (child.exitcode, other.get_data(meta)["x"].tolist()) == (0, [1])
 
 
@@ -239,18 +240,37 @@ def test_puts_spread_over_the_units_and_wait_for_the_first(start):
         assert [row[0] for row in client.get_data(take(client, 6))["x"].unbind()] == list(range(6))
 
 
+def limit_silence(backend, seconds):
+    backend._settings = backend._settings.model_copy(update={"unit_timeout_s": seconds})
+
+
+def silence(server, client, pid, spare=None):
+    """Stops a unit and has the server notice. The limit is short only meanwhile, so no healthy unit has to be quick."""
+    strike(pid, signal.SIGSTOP)
+    if spare:
+        server._backend._route(spare)
+    limit_silence(server._backend, 0.05)
+    for unit in client.get_stats()["units"].keys() - {spare}:
+        server._backend._route(unit).pool.close()
+    eventually(lambda: client.get_stats()["lost_rows"])
+    limit_silence(server._backend, 600)
+
+
 @pytest.mark.parametrize("shared_memory", [True, False])
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_dead_units_rows_are_reported_lost_and_can_be_made_again(start, fate, shared_memory):
-    server, client = start(capacity_bytes=0, unit_timeout_s=1, shared_memory=shared_memory)
+    server, client = start(capacity_bytes=0, shared_memory=shared_memory)
     doomed = forks.Process(target=lambda: (tq.StorageUnit(server.address, capacity_bytes="1MiB"), signal.pause()))
     doomed.start()
     try:
         meta = client.put(rows(x=[1, 2, 3]), partition_id="p", custom_meta=[{"n": n} for n in (1, 2, 3)])
         leased = take(client, lease_s=60)
-        with tq.StorageUnit(server.address, capacity_bytes="1MiB"):
+        with tq.StorageUnit(server.address, capacity_bytes="1MiB") as healthy:
             client.put(rows(y=[4, 5, 6]), meta)
-            strike(doomed.pid, fate)
+            if fate == signal.SIGSTOP:
+                silence(server, client, doomed.pid, spare=healthy.name)
+            else:
+                strike(doomed.pid, fate)
             with pytest.raises(tq.RowLost) as error:
                 client.get_data(leased)
             assert error.value.global_indexes == [0]
@@ -268,6 +288,103 @@ def test_a_dead_units_rows_are_reported_lost_and_can_be_made_again(start, fate, 
     finally:
         doomed.kill()
         doomed.join()
+
+
+@pytest.fixture
+def lone_unit(start):
+    """lone_unit(**settings) -> a server, its client, and the id of the process that is its only storage."""
+    processes = []
+
+    def serve(address):
+        with tq.StorageUnit(address, capacity_bytes="1MiB") as unit:
+            while unit.wanted():
+                time.sleep(0.05)
+
+    def lone_unit(**settings):
+        server, client = start(capacity_bytes=0, **settings)
+        processes.append(forks.Process(target=serve, args=(server.address,)))
+        processes[-1].start()
+        eventually(lambda: any(janitor.has_answered for janitor in list(server._janitors.values())))
+        return server, client, processes[-1].pid
+
+    yield lone_unit
+    for process in processes:
+        process.kill()
+        process.join()
+
+
+def test_a_unit_that_pauses_and_comes_back_costs_no_rows(lone_unit):
+    server, client, pid = lone_unit()
+    kept = client.put(rows(x=[1, 2, 3]), partition_id="p")
+    unwanted = client.put(kibibytes(100), partition_id="other")
+    silence(server, client, pid)
+    with pytest.raises(tq.RowLost):
+        client.get_data(kept)
+    client.clear_samples(unwanted)
+    with ThreadPoolExecutor(1) as threads:
+        late = threads.submit(client.put, rows(x=[4]), partition_id="p")
+        waiting(client)
+        os.kill(pid, signal.SIGCONT)
+        late.result()
+    meta = take(client, 4)
+    assert (client.get_data(meta)["x"].tolist(), len(client.get_lost_rows("p"))) == ([1, 2, 3, 4], 0)
+    client.clear_samples(meta)
+    eventually(lambda: client.get_stats()["bytes"] == 0 and not server._controller.space.blocks)
+
+
+def test_a_unit_that_comes_back_does_not_undo_later_puts(lone_unit):
+    server, client, pid = lone_unit()
+    meta = client.put(rows(x=[1, 2, 3]), partition_id="p")
+    silence(server, client, pid)
+    with tq.StorageUnit(server.address, capacity_bytes="1MiB"):
+        client.put(rows(x=[10]), meta[0])
+    eventually(lambda: client.get_stats()["lost_rows"] == 3)
+    with tq.StorageUnit(server.address, capacity_bytes="1MiB"):
+        client.put(rows(x=[20]), meta[1])
+        os.kill(pid, signal.SIGCONT)
+        assert client.get_data(take(client, 2))["x"].tolist() == [20, 3]
+        assert client.get_lost_rows("p").global_indexes == [0]
+
+
+@pytest.mark.parametrize("how", ["killed", "dropped", "not awaited"])
+def test_a_silent_unit_can_be_given_up_for_good(lone_unit, how):
+    server, client, pid = lone_unit(units_may_return=how != "not awaited")
+    client.put(rows(x=[1]), partition_id="p")
+    silence(server, client, pid)
+    if how == "killed":
+        strike(pid, signal.SIGKILL)
+    if how == "dropped":
+        server.drop_units()
+    eventually(lambda: not server._janitors)
+    assert (client.get_stats()["silent_units"], client.get_stats()["lost_rows"]) == ([], 1)
+
+
+def test_a_put_outwaits_the_silence_of_the_only_unit(lone_unit):
+    server, client, pid = lone_unit(unit_timeout_s=600)
+    limit_silence(client._session.backend, 0.05)
+    strike(pid, signal.SIGSTOP)
+    with ThreadPoolExecutor(1) as threads:
+        put = threads.submit(client.put, rows(x=[1]), partition_id="p")
+        eventually(lambda: put.done() or max(server._controller.space.blocks.copy(), default=0) > 1)  # a second try
+        limit_silence(client._session.backend, 600)
+        os.kill(pid, signal.SIGCONT)
+        assert client.get_data(put.result())["x"].tolist() == [1]
+
+
+def test_a_client_gives_up_on_a_silent_unit_for_itself_alone(lone_unit):
+    server, client, pid = lone_unit(unit_timeout_s=600)
+    meta = client.put(rows(x=[1]), partition_id="p")
+    strike(pid, signal.SIGSTOP)
+    with tq.Client(server.address, unit_timeout_s=0.05) as hasty:
+        with pytest.raises(ConnectionError):
+            hasty.put(rows(x=[2]), partition_id="p", timeout_s=600)
+        with pytest.raises(ConnectionError):
+            hasty.get_data(meta)
+    os.kill(pid, signal.SIGCONT)
+    assert (client.get_data(meta)["x"].tolist(), client.get_stats()["rows"]) == ([1], {"p": 1})
+    for _ in range(2):
+        server.drop_units()
+        assert (client.get_stats()["units"], client.get_stats()["lost_rows"]) == ({}, 1)
 
 
 def test_a_put_passes_over_a_unit_that_has_just_died(start):

@@ -198,6 +198,7 @@ class Controller:
             "bytes": sum(account.used for account in accounts),
             "capacity_bytes": sum(account.unit.capacity for account in accounts),
             "units": {account.unit.name: account.used for account in accounts},
+            "silent_units": list(self.space.silent),
             "leases": {event: self.leases.events[event] for event in ("acknowledged", "returned", "expired", "failed")},
             "waiting": waiting,
         }

@@ -1,7 +1,7 @@
 """The account of storage: which unit has room, and which blocks are still in use."""
 
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 from msgspec import Struct
@@ -34,6 +34,8 @@ class Space:
     def __init__(self) -> None:
         self.accounts: dict[str, Account] = {}
         self.blocks: dict[int, Stored] = {}
+        self.silent: dict[str, list[Stored]] = {}
+        """The units that have left and may return, with the blocks that were on them."""
         self.eased = False
         """Set whenever a put that had to wait may now fit."""
         self._ids = itertools.count(1)
@@ -43,11 +45,24 @@ class Space:
             raise ValueError(f"storage unit {unit.name} has joined already")
         self.accounts[unit.name], self.eased = Account(unit), True
 
-    def leave(self, unit: str) -> list[int]:
+    def leave(self, unit: str, may_return: bool = False) -> list[int]:
         """Returns the blocks that were on it."""
         del self.accounts[unit]
         self.eased = True
-        return [key for key, stored in self.blocks.items() if stored.block.unit == unit]
+        held = [stored for stored in self.blocks.values() if stored.block.unit == unit]
+        if may_return:
+            self.silent[unit] = held
+        return [stored.block.id for stored in held]
+
+    def rejoin(self, account: Account, recover: Callable[[Stored], Stored]) -> None:
+        """A silent unit has answered. `recover` gives each of its blocks with the users that it still has."""
+        account.used = 0
+        self.accounts[account.unit.name], self.eased = account, True
+        for stored in map(recover, self.silent.pop(account.unit.name)):
+            self.blocks[stored.block.id] = stored
+            account.used += stored.block.size
+            if not stored.users:
+                self.discard(stored.block)
 
     def reserve(self, size: int, host: str, new_rows: bool, avoid: Collection[str] = ()) -> Stored | None:
         """A block on the writer's own host if possible, and on the emptiest unit; None if it has to wait."""

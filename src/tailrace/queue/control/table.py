@@ -38,6 +38,8 @@ class Row(Struct, gc=False, eq=False):
     custom_meta: dict[Any, Any] | None = None
     """Replaced and never changed, so a reply can be encoded after the server's lock is released."""
     claims: dict[str, Claim] | None = None
+    lost_cells: dict[str, tuple[Stored, int]] | None = None
+    """By field: the cell that it lost last."""
 
 
 class Table:
@@ -102,12 +104,25 @@ class Table:
         for stored in [self._space.blocks[block] for block in set(blocks) if block in self._space.blocks]:
             for row in self.existing(stored.rows):
                 if names := frozenset(name for name, (home, _) in row.cells.items() if home is stored):
+                    row.lost_cells = (row.lost_cells or {}) | {name: row.cells[name] for name in names}
                     row.cells = {name: cell for name, cell in row.cells.items() if name not in names}
                     stage = row.cohort.stage
                     self._shift([row], Stage(stage.written - names, stage.lost | names, *stage[2:]))
                     touched.add(row.id)
             self._space.discard(stored.block)
         return len(touched)
+
+    def recover(self, lost: Stored) -> Stored:
+        """Storage has this block after all. Rows get back the fields that have not been written since."""
+        # Clients may still hold the old record, and will release it, so the count of users starts in a new one.
+        found = Stored(lost.block, 0, lost.columns, lost.rows)
+        for row in self.existing(lost.rows):
+            stage, cells = row.cohort.stage, row.lost_cells or {}
+            if names := frozenset(name for name, (home, _) in cells.items() if home is lost) & stage.lost:
+                row.cells.update({name: (found, cells.pop(name)[1]) for name in names})
+                found.users += len(names)
+                self._shift([row], Stage(stage.written | names, stage.lost - names, *stage[2:]))
+        return found
 
     def delete(self, rows: list[Row]) -> None:
         """`rows` has no repeats."""
