@@ -6,9 +6,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tailrace import InputError, RunError
+from tailrace import InputError
 from tailrace.comm.deltas import Patch
 from tailrace.config import LoraSettings
+from tailrace.errors import Diverged
 from tailrace.model.lora import add_adapters
 from tailrace.rollout.interface import Request
 from tailrace.rollout.sampler import Sampling, draws, sample
@@ -191,5 +192,5 @@ def test_the_smallest_pool_finishes_what_fits_and_refuses_the_rest_at_once(start
 def test_broken_weights_are_an_error(start, model):
     engine = start(model())
     engine.prepare(3, {name: weight * torch.nan for name, weight in weights_of(model()).items()})()
-    with pytest.raises(RunError, match="version 3 give NaN"):
+    with pytest.raises(Diverged, match="version 3 give NaN"):
         drain(engine, Request(0, [1], 1, 1))

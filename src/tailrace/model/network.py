@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
+from tailrace.device import is_host
 from tailrace.errors import InputError
 from tailrace.kernels import host
 from tailrace.model import compiled, layers
@@ -21,6 +22,9 @@ def load_model(folder: Path, dtype: torch.dtype, device: torch.device) -> PreTra
     )
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"model.path: {folder} lacks {len(missing)} of its weights, such as {missing[0]}")
+    if is_host(device):
+        for parameter in model.parameters():  # or it may be a view of the file, and change when that is overwritten
+            parameter.data = parameter.data.clone()
     use_fast_layers(model, device)
     return model.to(device)
 

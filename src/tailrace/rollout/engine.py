@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from tailrace.errors import InputError, RunError
+from tailrace.errors import Diverged, InputError
 from tailrace.model.network import hidden_states, layer_windows
 from tailrace.model.weights import Change, prepare_swap
 from tailrace.rollout.cache import CachedLayout, is_decoding
@@ -157,7 +157,7 @@ class Engine:
         uniforms = [next(group.unfinished[sequence][1]) for _, group, sequence in due]
         tokens, logprobs = sample(logits, torch.tensor(uniforms, device=logits.device), self._sampling)
         if logprobs.isnan().any():
-            raise RunError(f"the weights of version {self.version} give NaN logits")
+            raise Diverged(f"the weights of version {self.version} give NaN logits")
         self.sampled_tokens += len(due)
         for (_, group, sequence), token, logprob in zip(due, tokens.tolist(), logprobs.tolist(), strict=True):
             answer, _ = group.unfinished[sequence]

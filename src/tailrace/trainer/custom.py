@@ -4,6 +4,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tailrace.errors import InputError
@@ -22,6 +23,8 @@ class Custom:
     def __call__(self, **arguments: Tensor) -> Tensor:
         try:
             result = self._function(**{name: arguments[name].clone() for name in self._names})
+        except (MemoryError, torch.OutOfMemoryError, torch.AcceleratorError):  # the device's fault, not the function's
+            raise
         except Exception:
             raise InputError(f"{self._key} failed:\n{traceback.format_exc().rstrip()}") from None
         shape = next(iter(arguments.values())).shape

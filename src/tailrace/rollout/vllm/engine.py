@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from tailrace.config import Settings
-from tailrace.errors import InputError, RunError
+from tailrace.errors import Diverged, InputError, RunError
 from tailrace.rollout.interface import Answer, Request
 from tailrace.rollout.memory import context_tokens
 from tailrace.rollout.sampler import Sampling
@@ -155,10 +155,10 @@ class VllmEngine:
     def _read(self, output: Any) -> Iterator[tuple[int, float]]:
         (new,) = output.outputs
         if output.finished and new.finish_reason not in ("stop", "length"):
-            raise RunError(f"vLLM gave up an answer, with the reason {new.finish_reason!r}")
+            raise RuntimeError(f"vLLM gave up a response, with the reason {new.finish_reason!r}")
         for token, entries in zip(new.token_ids, new.logprobs, strict=True):
             if not math.isfinite(logprob := entries[token].logprob):
-                raise RunError(f"the weights of version {self.version} give NaN logits")
+                raise Diverged(f"the weights of version {self.version} give NaN logits")
             yield token, logprob
 
     def _end(self, group: _Group) -> None:
@@ -169,7 +169,7 @@ class VllmEngine:
     def _reload(self) -> None:
         self._vllm.collective_rpc("load_shared_weights", args=(self._weights.path, self._weights.places))
         if not self._vllm.reset_prefix_cache(reset_running_requests=True):
-            raise RunError("vLLM could not reset its prefix cache after new weights")
+            raise RuntimeError("vLLM could not reset its prefix cache after new weights")
 
     def _check_agreement(self) -> None:
         """Platforms differ in how they reload weights and sample, and one that did either wrongly would not say so."""

@@ -33,6 +33,7 @@ def start_engine(plan: Plan, how: RolloutSettings | EvalSettings, stop_tokens: C
         spare = spare_memory(device, plan.sharers, repeatable=repeatable)
         kv_bytes = memory.vllm_kv_bytes(outline(plan.model_folder).to(dtype), settings, spare, is_host(device))
         engine = VllmEngine(plan.model_folder, stop_tokens, sampling, settings, dtype=dtype, kv_bytes=kv_bytes)
+        plan.check_models()  # the files may have changed while they were read
         if rollout.tensor_parallel > 1:
             threading.Thread(target=_end_with_any_rank, daemon=True).start()
         return engine
@@ -56,7 +57,7 @@ def load_policy(plan: Plan) -> PreTrainedModel:
 
 
 def _end_with_any_rank() -> None:
-    """A worker that dies is replaced, whereas the error that vLLM is about to raise would end the run."""
+    """Has the worker replaced at once, where vLLM might wait for the dead rank until a time-out."""
     wait([rank.sentinel for rank in multiprocessing.active_children()])
     log.warning("one of vLLM's ranks has died, and its worker goes with it")
     os._exit(1)

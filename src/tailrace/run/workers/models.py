@@ -20,7 +20,9 @@ def take_device(plan: Plan) -> tuple[torch.device, torch.dtype]:
 
 def load_for(plan: Plan, folder: Path) -> PreTrainedModel:
     device, dtype = take_device(plan)
-    return load_model(folder, dtype, device)
+    model = load_model(folder, dtype, device)
+    plan.check_models()  # the files may have changed while they were read
+    return model
 
 
 def load_teacher(plan: Plan, folder: Path) -> Teacher:
