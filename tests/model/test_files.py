@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from tailrace import InputError
 from tailrace.model.files import fetch_model, load_tokenizer, stop_tokens
 from tailrace.model.network import hollow_model
-from tailrace.model.tensors import Reader, write_model
+from tailrace.model.tensors import Reader
 from tests import tiny
 
 
@@ -17,39 +17,8 @@ def folder(tiny_model, tmp_path):
     return shutil.copytree(tiny_model("gemma3_text"), tmp_path / "model")
 
 
-def save_model(model, source, target):
-    write_model({name: each.shape for name, each in model.named_parameters()}, model.get_parameter, source, target)
-
-
 def edit(file, **changes):
     file.write_text(json.dumps(json.loads(file.read_text()) | changes))
-
-
-@pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_each_family_is_accepted_and_exported_whole(tiny_model, tmp_path, family):
-    source = fetch_model(str(tiny_model(family)))
-    save_model(tiny.ours(source), source, tmp_path)
-    assert load_file(tmp_path / "model.safetensors").keys() == load_file(source / "model.safetensors").keys()
-    torch.testing.assert_close(
-        tiny.reference(tmp_path).state_dict(), tiny.reference(source).state_dict(), atol=0, rtol=0
-    )
-    assert "tailrace" not in (tmp_path / "config.json").read_text()
-    assert load_tokenizer(tmp_path).chat_template == load_tokenizer(source).chat_template
-
-
-def test_a_large_model_is_written_in_several_files_and_read_back_a_tensor_at_a_time(tiny_model, tmp_path, monkeypatch):
-    monkeypatch.setattr("tailrace.model.tensors._FILE_BYTES", 9000)
-    model = tiny.ours(source := tiny_model("qwen3_moe"))
-    save_model(model, source, tmp_path)
-    assert len(list(fetch_model(str(tmp_path)).glob("model-*.safetensors"))) > 5
-    expected, reader = dict(model.named_parameters()), Reader(tmp_path)
-    torch.testing.assert_close(dict(tiny.reference(tmp_path).named_parameters()), expected, atol=0, rtol=0)
-    read = {name: reader.fill(name, torch.empty(each.shape)) for name, each in expected.items()}
-    torch.testing.assert_close(read, expected, atol=0, rtol=0)
-    with pytest.raises(InputError, match=r"lacks some of its weights, such as model\.other\.weight"):
-        reader.fill("model.other.weight", torch.empty(1))
-    with pytest.raises(InputError, match=r"model\.norm\.weight has the shape \[32\]"):
-        reader.fill("model.norm.weight", torch.empty(3, 32))
 
 
 @pytest.mark.parametrize("stored", ["head alone", "both alike", "both unlike"])
@@ -62,13 +31,6 @@ def test_a_tied_head_is_read_as_transformers_reads_it(folder, stored):
     hollow = hollow_model(folder, torch.float32).named_parameters()
     read = {name: Reader(folder).fill(name, torch.empty(each.shape)) for name, each in hollow}
     torch.testing.assert_close(read, dict(tiny.reference(folder).named_parameters()), atol=0, rtol=0)
-
-
-def test_generation_defaults_that_transformers_would_not_save_are_exported(folder, tmp_path):
-    edit(folder / "generation_config.json", do_sample=False, temperature=0.6)
-    (tmp_path / "out").mkdir()
-    save_model(tiny.ours(folder), folder, tmp_path / "out")
-    assert json.loads((tmp_path / "out/generation_config.json").read_text())["temperature"] == 0.6
 
 
 DYNAMIC = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}

@@ -120,6 +120,24 @@ def test_two_shards_give_the_unsharded_update_and_their_checkpoint_loads_on_one(
     assert {file.suffix for file in (tmp_path / "checkpoint").iterdir()} == {".safetensors"}
 
 
+def write_after_a_failure(trainer, folder, out):
+    """The first attempts fail before they have gathered anything, as on a full disk."""
+    errors = 0
+    for write in (trainer.policy.keep, lambda target: trainer.policy.export(folder, target)):
+        try:
+            write(out / "absent/file")
+        except OSError:
+            errors += 1
+    trainer.policy.export(folder, out)
+    return errors
+
+
+def test_shards_stay_in_step_when_writing_fails(two, tiny_model, tmp_path):
+    assert list(two(write_after_a_failure, tiny_model(), [], torch.float32, tmp_path)) == [2, 0]
+    found, expected = (load_file(folder / "model.safetensors") for folder in (tmp_path, tiny_model()))
+    torch.testing.assert_close(found, expected, atol=0, rtol=0)
+
+
 def resume(trainer, folder, checkpoint, out):
     trainer.policy.load(checkpoint)
     trainer.policy.save(out)

@@ -1,5 +1,6 @@
 """LoRA, through peft. The trainer and the engines add the same adapters, so only those have to travel."""
 
+import json
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,17 +13,17 @@ from transformers import PreTrainedModel
 from tailrace.config import LoraSettings
 from tailrace.errors import InputError
 from tailrace.extras import require
+from tailrace.model.tensors import write_tensors
 
 
 def add_adapters(model: PreTrainedModel, settings: LoraSettings, seed: int = 0) -> Any:
-    """In place, and freezes the rest. Returns peft's wrapper, which can switch the adapters off and save them."""
+    """In place, and freezes the rest. Returns peft's wrapper, which can switch the adapters off."""
     import peft
 
     targets = _targets(model, settings)
     config = peft.LoraConfig(task_type="CAUSAL_LM", r=settings.rank, lora_alpha=settings.alpha, target_modules=targets)
     with torch.random.fork_rng(devices=[]):
         wrapper = peft.get_peft_model(model, config, autocast_adapter_dtype=False).eval()
-    wrapper.active_peft_config.target_modules = set(targets)  # which peft may have shortened to bare names
     for name, parameter in model.named_parameters():
         if is_adapter(name):
             parameter.data.copy_(first_value(name, parameter.shape, seed))
@@ -52,11 +53,24 @@ def own_name(name: str) -> str:
     return name.replace(".base_layer.", ".")
 
 
-def save_adapters(wrapper: Any, adapters: Mapping[str, Tensor], base: str, target: Path) -> None:
-    """`base` is the name under which peft will look for the model."""
-    wrapper.active_peft_config.base_model_name_or_path = base
-    state = {f"base_model.model.{name}": tensor for name, tensor in adapters.items()}
-    wrapper.save_pretrained(target, save_embedding_layers=False, state_dict=state)
+def save_adapters(adapters: Mapping[str, Tensor], settings: LoraSettings, base: str, target: Path) -> None:
+    """Writes peft's format, with only keys that its older versions know. `base` is the model's name or folder."""
+    folder = Path(base).expanduser()
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": str(folder.absolute()) if folder.exists() else base,
+        "inference_mode": True,
+        "r": settings.rank,
+        "lora_alpha": settings.alpha,
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "target_modules": sorted({name.partition(".lora_")[0] for name in adapters}),
+    }
+    target.mkdir(exist_ok=True)
+    (target / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n")
+    state = {f"base_model.model.{name.replace('.default.', '.')}": tensor for name, tensor in adapters.items()}
+    write_tensors(target / "adapter_model.safetensors", state, state.__getitem__)
 
 
 def merge(name: str, weight: Tensor, adapters: Mapping[str, Tensor], settings: LoraSettings) -> Tensor:

@@ -13,12 +13,15 @@ from transformers import PreTrainedModel
 from tailrace.config import Settings
 from tailrace.device import is_host
 from tailrace.model import lora
+from tailrace.model.export import write_model
 from tailrace.model.head import Head
 from tailrace.model.layers import use_activation_checkpointing
-from tailrace.model.tensors import Reader, write_model, write_tensors
+from tailrace.model.tensors import Reader, write_tensors
 from tailrace.trainer.batches import Group, forward
 from tailrace.trainer.optimizer import Optimizer
 from tailrace.trainer.peers import WHOLE, Peers
+
+_Gather = Callable[[str], Tensor]
 
 
 class Policy:
@@ -108,32 +111,43 @@ class Policy:
     def keep(self, file: Path) -> None:
         """Write what the engines have."""
         like = {name: torch.empty(self._shapes[name], dtype=self._dtype, device="meta") for name in self._published}
-        self._write(lambda: write_tensors(file, like, self._whole))
+        self._write(lambda whole: write_tensors(file, like, whole))
 
     def export(self, source: Path, target: Path, adapter: Path | None = None) -> None:
-        """In float32, in Hugging Face format. Adapters are written to `adapter`, and merged into `target`."""
+        """Writes a copy of `source` with the trained weights. Adapters are merged in, and go to `adapter` too."""
+        options = self._settings.data.template_options
         shapes = {lora.own_name(name): shape for name, shape in self._shapes.items() if not lora.is_adapter(name)}
         if adapter is None:
-            return self._write(lambda: write_model(shapes, self._whole, source, target))
+            return self._write(lambda whole: write_model(shapes, whole, source, target, options))
 
-        def with_adapters() -> None:
-            adapters, reader = {name: self._whole(name).cpu() for name in self._published}, Reader(source)
-            lora.save_adapters(self._adapters, adapters, self._settings.model.path, adapter)
+        def with_adapters(whole: _Gather) -> None:
+            adapters, reader = {name: whole(name).cpu() for name in self._published}, Reader(source)
+            lora.save_adapters(adapters, self._settings.lora, self._settings.model.path, adapter)
 
             def merged(name: str) -> Tensor:  # from the files, since the model may have rounded its own copy
                 return lora.merge(name, reader.fill(name, torch.empty(shapes[name])), adapters, self._settings.lora)
 
-            write_model(shapes, merged, source, target)
+            write_model(shapes, merged, source, target, options)
 
         return self._write(with_adapters)
 
-    def _write(self, write: Callable[[], None]) -> None:
-        """`write` asks for each published parameter in order. So do the other shards, which write nothing."""
-        if self.shards.rank == 0:
-            return write()
-        for name in self._published:
-            self._whole(name)
-        return None
+    def _write(self, write: Callable[[_Gather], None]) -> None:
+        """Has the first shard call `write`, which asks for each published parameter in order.
+
+        Every shard takes part in gathering all of them, even if the disk fills halfway, so that they stay in step.
+        """
+        remaining = dict.fromkeys(self._published)
+
+        def whole(name: str) -> Tensor:
+            del remaining[name]
+            return self._whole(name)
+
+        try:
+            if self.shards.rank == 0:
+                write(whole)
+        finally:
+            for name in remaining:
+                self._whole(name)
 
     def _whole(self, name: str) -> Tensor:
         return self.optimizer.masters[name].detach()
