@@ -1,7 +1,7 @@
 """Small random models of every supported family, with a tokenizer that has one token for each word."""
 
 import torch
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from tailrace.model.network import load_model
@@ -18,6 +18,11 @@ FAMILIES = {
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "mlp_only_layers": [0]},
     "gemma3_text": {**MIXED, "head_dim": 8, "query_pre_attn_scalar": 12},
 }
+CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% if think %}<think>\n{% endif %}{% endif %}"
+)
+SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|pad|>", "<think>", "</think>"]
 
 
 def save(folder, family="llama", seed=0, more_words=(), **changes):
@@ -51,6 +56,26 @@ def save(folder, family="llama", seed=0, more_words=(), **changes):
     tokenizer.chat_template = "<s> {% for message in messages %}{{ message.content }} {% endfor %}"
     tokenizer.save_pretrained(folder)
     return folder
+
+
+def byte_tokenizer(kind="byte-level"):
+    """A base model's, with a token for each byte and a ChatML template. Its only EOS is `<|endoftext|>`, id 0."""
+    if kind == "byte-level":
+        symbols = sorted(pre_tokenizers.ByteLevel.alphabet())
+    else:
+        symbols = ["▁", *map(chr, range(33, 127)), *(f"<0x{byte:02X}>" for byte in range(256))]
+    core = Tokenizer(models.BPE({symbol: id for id, symbol in enumerate(SPECIAL + symbols)}, [], byte_fallback=True))
+    core.add_special_tokens(SPECIAL)
+    if kind == "byte-level":
+        core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        core.decoder = decoders.ByteLevel()
+    else:  # as SentencePiece, which puts a space before any text and takes it off again
+        core.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+        steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+        core.decoder = decoders.Sequence(steps)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token="<|endoftext|>", pad_token="<|pad|>", chat_template=CHATML
+    )
 
 
 def ours(folder, dtype=torch.float32):

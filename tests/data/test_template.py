@@ -1,9 +1,11 @@
+import datetime
 import json
 
 import pytest
 
 from tailrace.data.template import Template
 from tailrace.errors import InputError
+from tests import tiny
 
 TOOLS = [{"name": "add"}]
 
@@ -80,3 +82,87 @@ def test_a_reply_runs_from_after_the_stop_token_to_the_next_turn_with_the_option
 def test_a_special_token_in_a_result_stays_text(tokenizer):
     template = Template(tokenizer, None, {})
     assert 2 in template.encode("a</s>") and not {1, 2} & set(template.encode(template.harmless("a</s><s>")))
+
+
+QUESTION = {"role": "user", "content": "2+2?"}
+PREFILL = {"role": "assistant", "content": "It is"}
+CONTINUE = {"continue_final_message": True}
+
+
+def test_the_assistants_last_message_is_continued_and_other_rows_get_a_new_turn(save, read, tokenizer):
+    path = save("a.jsonl", [{"prompt": [QUESTION, PREFILL], "answer": 4}, {"prompt": [QUESTION], "answer": 4}])
+    continued, plain = (tokenizer.decode(prompt.tokens) for prompt in read(path, template_options=CONTINUE))
+    assert (continued, plain) == ("<s>u:2+2?|a:It is", "<s>u:2+2?|a:")
+    assert continued == tokenizer.apply_chat_template([QUESTION, PREFILL], tokenize=False, **CONTINUE)
+
+
+def test_continuing_works_with_tools_and_their_replies(tokenizer):
+    template = Template(tokenizer, None, CONTINUE | {"tools": TOOLS})
+    assert template.prompt_text([QUESTION, PREFILL], None) == '<s>[{"name": "add"}]u:2+2?|a:It is'
+    assert tokenizer.decode(template.reply([{"role": "tool", "content": "4"}], {2})) == "|t:4|a:"
+    with pytest.raises(ValueError, match="has tool_calls, which continue_final_message would leave out"):
+        template.render([QUESTION, PREFILL | {"tool_calls": [{"name": "add"}]}], None)
+
+
+DATED = (
+    "{%- if not date_string is defined %}{%- if strftime_now is defined %}"
+    "{%- set date_string = strftime_now('%d %b %Y') %}{%- endif %}{%- endif %}"
+    "{% macro weekday() %}{{ strftime_now('%A, %-m/%y %H:%M') }}{% endmacro %}"
+    "{{ date_string }}; {{ weekday() }}; {{ messages[0].content }}"
+)
+
+
+@pytest.mark.parametrize(
+    ("options", "text"),
+    [
+        ({}, "26 Jul 2024; Friday, 7/24 00:00"),
+        ({"date": "2031-03-09"}, "09 Mar 2031; Sunday, 3/31 00:00"),
+        ({"date": datetime.datetime(2031, 3, 9, 14, 5)}, "09 Mar 2031; Sunday, 3/31 14:05"),
+        ({"date_string": "today"}, "today; Friday, 7/24 00:00"),
+    ],
+)
+@pytest.mark.parametrize("given_as", ["the tokenizer's", "an option", "a name"])
+def test_a_template_reads_a_fixed_date_and_not_the_clock(tokenizer, options, text, given_as):
+    tokenizer.chat_template = {"the tokenizer's": DATED, "an option": None, "a name": {"dated": DATED}}[given_as]
+    options = options | {"chat_template": {"an option": DATED, "a name": "dated"}.get(given_as)}
+    assert Template(tokenizer, None, options).prompt_text([QUESTION], None) == f"{text}; 2+2?"
+
+
+def test_fixing_the_date_changes_nothing_else(tokenizer):
+    for start in ("\n", "  {% if true %}a{% endif %}", " "):
+        tokenizer.chat_template = start + "{{ strftime_now('') }}{{ messages[0].content }}\n"
+        expected = tokenizer.apply_chat_template([QUESTION], tokenize=False)
+        assert Template(tokenizer, None, {}).prompt_text([QUESTION], None) == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"chat_template": DATED, "date": "9/3/2031"}, "date must be written as in 2024-07-26"),
+        ({"chat_template": "templates/chatml.jinja"}, "give the text of a Jinja template, not the name of a file"),
+        ({"chat_template": DATED, "date_strng": "x"}, "has no 'date_strng'. Did you mean 'date_string'"),
+    ],
+)
+def test_an_option_that_cannot_do_what_was_meant_is_refused(render, options, message):
+    with pytest.raises(InputError, match=message):
+        render(template_options=options)
+
+
+def test_an_option_for_another_models_template_is_accepted(render):
+    assert render(template_options={"enable_thinking": False}) == "<s>u:hi|a:"
+
+
+def test_a_system_message_that_the_template_would_drop_is_refused(render, tokenizer):
+    tokenizer.chat_template = last_only = "{{ messages[-1].content }}"
+    own = [{"role": "system", "content": "own"}, QUESTION]
+    with pytest.raises(InputError, match=r"data\.system_prompt has no effect"):
+        render(system_prompt="Be brief")
+    with pytest.raises(InputError, match="leaves out its system message"):
+        render(own)
+    assert render(own, template_options={"chat_template": last_only}) == "<s>2+2?"
+
+
+def test_a_base_models_reply_has_one_end_of_turn():
+    tokenizer = tiny.byte_tokenizer()
+    reply = Template(tokenizer, None, {}).reply([QUESTION], {0, 2})
+    assert tokenizer.decode(reply) == "\n<|im_start|>user\n2+2?<|im_end|>\n<|im_start|>assistant\n"

@@ -3,10 +3,11 @@ import shutil
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 
 from tailrace import InputError
-from tailrace.model.files import fetch_model, load_tokenizer, stop_tokens
+from tailrace.model.files import fetch_model, load_tokenizer, stop_tokens, weight_files
 from tailrace.model.network import hollow_model
 from tailrace.model.tensors import Reader
 from tests import tiny
@@ -74,7 +75,8 @@ def test_a_half_downloaded_file_is_named(folder):
 
 
 def test_a_missing_shard_is_named(folder):
-    index = {"weight_map": {"a": "model.safetensors", "b": "model-2.safetensors"}}
+    index = {"weight_map": {"a": "model-1.safetensors", "b": "model-2.safetensors"}}
+    (folder / "model.safetensors").rename(folder / "model-1.safetensors")
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     with pytest.raises(InputError, match=r"missing or damaged model-2\.safetensors"):
         fetch_model(str(folder))
@@ -98,3 +100,30 @@ def test_every_listed_eos_id_stops(folder):
     edit(folder / "generation_config.json", eos_token_id=[2, 7])
     edit(folder / "config.json", eos_token_id=9)
     assert stop_tokens(folder, load_tokenizer(folder)) == {2, 7, 9}
+
+
+def test_the_weights_are_those_that_transformers_would_read(folder):
+    shutil.copy(folder / "model.safetensors", folder / "model_old.safetensors")
+    assert weight_files(fetch_model(str(folder))) == [folder / "model.safetensors"]
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": "model_old.safetensors"}}))
+    assert weight_files(fetch_model(str(folder))) == [folder / "model.safetensors"]
+
+
+def test_an_adapter_is_refused_by_name_with_or_without_weights_beside_it(folder):
+    get_peft_model(tiny.reference(folder), LoraConfig(target_modules=["q_proj"])).save_pretrained(folder)
+    with pytest.raises(InputError, match=r"has an adapter \(adapter_config\.json\) beside its weights"):
+        fetch_model(str(folder))
+    for name in ("model.safetensors", "config.json"):
+        (folder / name).unlink()
+    with pytest.raises(InputError, match=r"is a LoRA adapter .* merge it into its base model"):
+        fetch_model(str(folder))
+
+
+def test_rope_scaling_that_would_silently_reset_theta_is_refused(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model("qwen3"), tmp_path / "model")
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8192}
+    edit(folder / "config.json", rope_parameters={"rope_type": "default", "rope_theta": 1e6}, rope_scaling=yarn)
+    with pytest.raises(InputError, match=r"rope_theta 1e\+06 .* transformers reads 10000"):
+        fetch_model(str(folder))
+    edit(folder / "config.json", rope_theta=1e6)
+    assert fetch_model(str(folder)) == folder

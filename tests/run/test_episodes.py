@@ -10,6 +10,7 @@ import tailrace
 from tailrace.config_io import load_settings
 from tailrace.observe.samples import Episode, Sample, SampleAnswer
 from tailrace.run.workers.scoring import Scoring
+from tests import tiny
 from tests.run.harness import untimed
 
 CALLS = tuple(f'{n}<tool_call>{{"name":"look","arguments":{{}}}}</tool_call>' for n in range(3))
@@ -145,6 +146,27 @@ def test_tools_beside_an_environment_some_of_whose_resets_fail(run, words):
     (line,) = tailrace.train(*words, "rollout.group_size=32", "train.steps=1", reward={"function": None}, tools=tools)
     assert line["reward/errors"] == 8 and line["tools/calls"] > 0
     assert {answer["reward"] for answer in answers(run, 1)} == {None, 0, 1}
+
+
+def test_a_base_model_stops_at_its_templates_end_of_turn_and_the_reward_reads_its_special_tags(run, tmp_path):
+    """The model's 64 tokens are the six special ones and the first 58 bytes."""
+    model = tiny.save(tmp_path / "base", eos_token_id=0, pad_token_id=3)
+    tokenizer = tiny.byte_tokenizer()
+    tokenizer.chat_template = None
+    (model / "chat_template.jinja").unlink()
+    tokenizer.save_pretrained(model)
+    (prompts := tmp_path / "prompts.jsonl").write_text('{"prompt": "1+1", "answer": 2}\n')
+    template = "{% for message in messages %}<|im_start|>{{ message.content }}<|im_end|>{% endfor %}<|im_start|>"
+
+    def reward(solution_str):
+        return solution_str.count("<think>")
+
+    more = [f"model.path={model}", "rollout.group_size=32", "rollout.max_response_tokens=60", "train.steps=1"]
+    data = {"train": str(prompts), "template_options": {"chat_template": template}}
+    tailrace.train(*run.words, *more, data=data, reward=reward)
+    assert any(answer["reward"] for answer in answers(run, 1))
+    assert all(answer["reward"] == answer["text"].count("<think>") for answer in answers(run, 1))
+    assert not any("<|im_end|>" in answer["text"] for answer in answers(run, 1))
 
 
 def test_a_built_in_scorer_reads_only_what_the_model_said_last():

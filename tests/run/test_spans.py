@@ -1,15 +1,103 @@
-from tailrace.rollout.engine import Answer
-from tailrace.run.workers.generation import _shown
+"""The text of a finished group, and which version wrote each part of it."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+from os.path import commonprefix
+
+import pytest
+
+from tailrace.data import Prompt
+from tailrace.data.decoder import Decoder
+from tailrace.rollout.interface import Answer
+from tailrace.run.workers.generated import Generated
+from tests import tiny
+
+STOPS = {0, 2}
+KINDS = ["byte-level", "sentencepiece"]
 
 
-def spell(tokens):
-    return bytes(token for token in tokens if token).decode(errors="replace")  # 0 ends an answer
+def group(decode, tokens, versions, prompt=(9,), **more):
+    """A token whose version is None is a tool's."""
+    own = [version for version in versions if version is not None]
+    answer = Answer(tokens, [version is not None for version in versions], [0.0] * len(own), own, stopped=True)
+    return Generated(Prompt(0, list(prompt), "", "default", None, {}), list(prompt), [answer], decode, **more)
 
 
 def test_each_character_has_the_version_that_completed_it():
-    tokens = [*"aé[t]€".encode(), 0]
-    sampled = [True] * 3 + [False] * 3 + [True] * 4
-    answer = Answer(tokens=tokens, logprobs=[0.0] * 7, versions=[1, 1, 2, 2, 3, 3, 4], sampled=sampled, stopped=True)
-    shown = _shown(answer, spell)
+    tokenizer = tiny.byte_tokenizer()
+    tokens, versions = [*tokenizer.encode("aé[t]€"), 0], [1, 1, 2, None, None, None, 2, 3, 3, 4]
+    (shown,) = group(Decoder(tokenizer, STOPS), tokens, versions).sample.answers
     assert (shown.text, shown.spans) == ("aé[t]€", [(1, 1), (2, 1), (None, 3), (3, 1)])
     assert shown.versions == [(1, 2), (2, 2), (3, 2), (4, 1)]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_offsets_are_those_of_decoding_each_prefix(kind):
+    tokenizer, draw = tiny.byte_tokenizer(kind), random.Random(0)
+    decode = Decoder(tokenizer, STOPS)
+    for _ in range(200):
+        tokens = tokenizer.encode("".join(draw.choices(["a", " ", "é", "b€c", "d😀e", "<|im_end|>", "<think>"], k=12)))
+        ends, text = sorted(draw.sample(range(1, len(tokens)), 5)), decode(tokens)
+        # SentencePiece's decoder spoils a whole run of bytes that ends inside a character, so look further back too.
+        expected = [max(len(commonprefix([decode(tokens[:n]), text])) for n in range(end + 1)) for end in ends]  # noqa: RUF071
+        offsets = decode.offsets(tokens, text, ends)
+        for offset, right, end in zip(offsets, expected, ends, strict=True):
+            assert offset == right or (kind == "sentencepiece" and decode(tokens[:end]).endswith("\ufffd"))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_spans_of_any_tokens_cover_the_text(kind):
+    tokenizer, draw = tiny.byte_tokenizer(kind), random.Random(0)
+    decode = Decoder(tokenizer, STOPS)
+    for _ in range(200):
+        tokens = draw.choices(range(len(tokenizer) + 20), k=30)
+        (shown,) = group(decode, tokens, sorted(draw.choices(range(9), k=30))).sample.answers
+        assert sum(length for _, length in shown.spans) == len(shown.text)
+
+
+def test_a_response_of_many_turns_is_decoded_when_asked_for_and_in_linear_time():
+    decoded = []
+
+    class Counting(Decoder):
+        def __call__(self, tokens):
+            decoded.append(len(tokens))
+            return super().__call__(tokens)
+
+    tokenizer = tiny.byte_tokenizer()
+    tokens = tokenizer.encode("é€ text" * 3200)
+    generated = group(Counting(tokenizer, STOPS), tokens, ([1] * 320 + [None] * 320) * 50)
+    assert len(tokens) == 32_000 and not decoded
+    assert generated.fields()["sample"].answers[0].spans == [(1, 224), (None, 224)] * 50
+    assert sum(decoded) <= 4 * len(tokens)
+
+
+def test_only_stop_and_padding_tokens_are_left_out():
+    tokenizer = tiny.byte_tokenizer()
+    tokens = [*tokenizer.encode("<think>a , b n't</think><|pad|>c<|im_end|><|im_start|>d<|endoftext|>"), 999]
+    assert Decoder(tokenizer, STOPS)(tokens) == "<think>a , b n't</think>c<|im_start|>d"
+
+
+@pytest.mark.parametrize(
+    ("prompt", "prefill", "thinking"),
+    [
+        ("assistant\n<think>\n", "", True),
+        ("Use <think> tags.<|im_end|>\n<|im_start|>assistant\n", "", False),
+        ("<think>\n\n</think>\n\n", "", False),
+        ("<think>First I will consider each case", "<think>First I will consider each case", True),
+    ],
+)
+def test_a_sample_says_whether_the_prompt_opened_the_thoughts(prompt, prefill, thinking):
+    tokenizer = tiny.byte_tokenizer()
+    generated = group(Decoder(tokenizer, STOPS), [9], [0], tokenizer.encode(prompt), prefill=prefill)
+    assert generated.sample.starts_in_thoughts == thinking
+
+
+def test_one_thread_decodes_while_another_encodes():
+    tokenizer = tiny.byte_tokenizer()
+    decode, text = Decoder(tokenizer, STOPS), "é text" * 300
+    tokens = tokenizer.encode(text)
+    with ThreadPoolExecutor(1) as thread:
+        decoded = [thread.submit(decode, tokens) for _ in range(200)]
+        while not decoded[-1].done():
+            assert tokenizer.encode(text) == tokens
+    assert {future.result() for future in decoded} == {text}

@@ -10,7 +10,8 @@ ADD = '{"name": "add", "arguments": {"a": 1}}'
     [
         f"Let me see.\n<tool_call>\n{ADD}\n</tool_call>",
         f"<tool_call>{ADD}",
-        f"<think>Perhaps <tool_call>{{}}</tool_call>.</think><tool_call>{ADD}</tool_call>",
+        f"<|python_tag|>{ADD}",
+        f"I will add.[TOOL_CALLS][{ADD}]",
         '<tool_call>{"name": "add", "arguments": "{\\"a\\": 1}"}</tool_call>',
         ' {"name": "add", "parameters": {"a": 1}}\n',
         f"[TOOL_CALLS] [{ADD}]",

@@ -5,6 +5,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -33,6 +34,7 @@ def meet():
     return gate.wait() >= 0
 
 def misbehave(how: str):
+    open(f"{os.path.dirname(__file__)}/{how}", "w").close()
     if how == "hang": time.sleep(600)
     if how == "hog": re.match("(a*)*b", "a" * 60)
     if how == "crash": os._exit(3)
@@ -40,8 +42,10 @@ def misbehave(how: str):
     if how == "stop": next(iter([]))
     return os.getpid() if how == "pid" else {}[how]
 
-def slow():
-    time.sleep(0.1)
+def wait(file: str):
+    open(file + "-began", "w").close()
+    while not os.path.exists(file):
+        time.sleep(0.01)
 
 def untyped(x): ...
 def described(x: int = Field(description="Wrongly placed.")): ...
@@ -93,6 +97,11 @@ class SlowAsync(Slow):
         self.note("began")
         await asyncio.Future()
 
+class Fragile:
+    def reset(self): ...
+    def step(self, action):
+        return misbehave(action), 0, False
+
 class Asks(Gym):
     def reset(self, question): ...
 
@@ -114,6 +123,14 @@ def start(tmp_path, request):
         return host
 
     return start
+
+
+@pytest.fixture
+def pass_time(monkeypatch):
+    """pass_time(seconds) moves the host's clock on."""
+    passed = []
+    monkeypatch.setattr("tailrace.tools.host.time", SimpleNamespace(monotonic=lambda: time.monotonic() + sum(passed)))
+    return passed.append
 
 
 def call(host, name, **arguments):
@@ -144,12 +161,15 @@ def test_a_signature_is_the_schema_and_the_check(start):
 
 
 @pytest.mark.parametrize(("how", "problem"), [("hang", "timeout"), ("hog", "timeout"), ("crash", "error")])
-def test_a_stuck_or_dead_process_gives_an_outcome_and_is_replaced(start, how, problem):
-    host = start("misbehave", timeout_s=60 if how == "crash" else 4)
+def test_a_stuck_or_dead_process_gives_an_outcome_and_is_replaced(start, tmp_path, pass_time, how, problem):
+    host = start("misbehave", timeout_s=600)
     first = int(call(host, "misbehave", how="pid").text)
-    outcome = call(host, "misbehave", how=how)
+    future = host.submit(Call("misbehave", {"how": how}))
+    eventually((tmp_path / how).exists)
+    pass_time(0 if how == "crash" else 600)
+    outcome = future.result(60)
     assert (outcome.problem, outcome.text) in [
-        ("timeout", "no result within 4 s"),
+        ("timeout", "no result within 600 s"),
         ("error", "the tools' process exited with status 3"),
     ]
     assert outcome.problem == problem
@@ -159,12 +179,15 @@ def test_a_stuck_or_dead_process_gives_an_outcome_and_is_replaced(start, how, pr
     assert not psutil.pid_exists(second)
 
 
-def test_an_episode_keeps_its_state_while_its_process_is_being_retired(start, tmp_path):
-    host, closed = start("misbehave", environment="Count", timeout_s=4), tmp_path / "closed"
+def test_an_episode_keeps_its_state_while_its_process_is_being_retired(start, tmp_path, pass_time):
+    host, closed = start("misbehave", environment="Count", timeout_s=600), tmp_path / "closed"
     first = int(call(host, "misbehave", how="pid").text)
     assert host.submit(Reset(0, Task("", "", str(closed), {}, 2))).result(60) == Outcome('{"left": 2}')
     assert host.submit(Step(0, "a")).result(60) == Outcome("a 1", 0.5)
-    assert call(host, "misbehave", how="hang").problem == "timeout"
+    hung = host.submit(Call("misbehave", {"how": "hang"}))
+    eventually((tmp_path / "hang").exists)
+    pass_time(600)
+    assert hung.result(60).problem == "timeout"
     assert host.submit(Step(0, "b")).result(60) == Outcome("b 0", 0.5, done=True)
     assert "step must return (observation, a finite reward, done), not 7" in host.submit(Step(0, "")).result(60).text
     host.submit(Close(0))
@@ -233,10 +256,30 @@ def test_closing_waits_for_a_step_that_is_under_way(start, tmp_path):
     assert noted(tmp_path, "closed") == {0}
 
 
-def test_waiting_for_a_place_is_not_held_against_a_call(start):
-    host, began = start("slow", timeout_s=2.5, max_concurrent=2), time.monotonic()
-    assert {future.result(60) for future in [host.submit(Call("slow")) for _ in range(60)]} == {Outcome("null")}
-    assert time.monotonic() - began >= 3
+def test_waiting_for_a_place_is_not_held_against_a_call(start, tmp_path, pass_time):
+    host = start("wait", timeout_s=600, max_concurrent=1)
+    futures = [host.submit(Call("wait", {"file": str(tmp_path / name)})) for name in "abc"]
+    for name, future in zip("abc", futures, strict=True):
+        eventually((tmp_path / f"{name}-began").exists)
+        assert len(list(tmp_path.glob("*-began"))) == "abc".index(name) + 1
+        pass_time(400)
+        (tmp_path / name).touch()
+        assert future.result(60) == Outcome("null")
+
+
+@pytest.mark.parametrize("how", ["hang", "crash", "raise"])
+def test_a_step_that_never_returns_is_put_down_to_its_action(start, tmp_path, pass_time, how):
+    host = start(environment="Fragile", timeout_s=600)
+    for number in (0, 1):
+        host.submit(Reset(number, Task("", "", "", {}, 0))).result(60)
+    future = host.submit(Step(0, how))
+    eventually((tmp_path / how).exists)
+    if how == "hang":
+        assert not host.submit(Step(1, "pid")).result(60).problem  # so the host has heard that the first has begun
+        pass_time(600)
+    assert future.result(60).problem and future.result().provoked == (how != "raise")
+    assert not host.submit(Step(1, "pid")).result(60).provoked
+    host.close(0)
 
 
 def test_a_gymnasium_environment_keeps_to_one_thread(start):

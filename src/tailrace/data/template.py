@@ -1,18 +1,20 @@
-"""Messages into the token ids that the model continues, and its tokens back into text."""
+"""Messages into the token ids that the model continues."""
 
+import difflib
 import json
+import re
 from collections.abc import Collection, Mapping
 from functools import cached_property
 from typing import Any
 
 from tailrace.data.layout import Message
 from tailrace.errors import InputError
+from tailrace.model.chat import MARK, QUESTION, TURN, chat_text, end_of_turn_token, has_template, template_source
 
 # Arguments of apply_chat_template that would change the form of its result, or cut a prompt short.
 RESERVED = {"add_generation_prompt", "max_length", "padding", "return_dict", "return_tensors", "tokenize", "truncation"}
+_OWN_OPTIONS = {"chat_template", "continue_final_message", "date", "documents", "tools"}
 
-_MARK = "tailrace_mark"
-_QUESTION: Message = {"role": "user", "content": "?"}
 _TOOLS = (
     "You can use these tools:\n{}\n"
     'To use one, write <tool_call>{{"name": NAME, "arguments": {{...}}}}</tool_call> and wait for the result.'
@@ -23,29 +25,64 @@ class Template:
     """Everything that the model reads is rendered here, so the template's options reach all of it."""
 
     def __init__(self, tokenizer: Any, system_prompt: str | None, options: Mapping[str, Any]) -> None:
-        if reserved := sorted(RESERVED & options.keys()):
-            raise InputError(f"data.template_options cannot set {', '.join(reserved)}")
+        _check_options(tokenizer, options)
         self._tokenizer = tokenizer
         self._system_prompt = system_prompt
         self._options = dict(options)
         self._tools = self._options.pop("tools", None)
-        bos = tokenizer.bos_token_id
-        self._bos: list[int] = [bos] if tokenizer.encode("a")[:1] == [bos] else []
+        first = tokenizer.encode("a")[:1]
+        self._bos: list[int] = first if first != self.encode("a")[:1] else []
 
     def render(self, messages: list[Message], tools: list[Any] | None) -> list[int]:
+        return self.prompt_tokens(self.prompt_text(messages, tools))
+
+    def prompt_text(self, messages: list[Message], tools: list[Any] | None) -> str:
         if self._system_prompt and messages[0]["role"] != "system":
+            if self._drops_system_message:
+                raise ValueError("the chat template leaves out system messages, so data.system_prompt has no effect")
             messages = [{"role": "system", "content": self._system_prompt}, *messages]
+        # Someone who gives a template of their own may well mean it to hide the rows' system messages.
+        elif messages[0]["role"] == "system" and not self._options.get("chat_template") and self._drops_system_message:
+            raise ValueError("the chat template leaves out its system message: put that text in the user's message")
+        if self.continues(messages) and messages[-1].get("tool_calls"):
+            raise ValueError("its last message has tool_calls, which continue_final_message would leave out")
         if (tools := tools or self._tools) and not self._knows_tools:
             described = _TOOLS.format("\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools))
             first, *rest = messages  # not a new system message, which some templates refuse
             messages, tools = [first | {"content": f"{described}\n\n{first['content']}"}, *rest], None
-        if not (tokens := self.encode(self._text(messages, tools))):
+        return self._text(messages, tools)
+
+    def prompt_tokens(self, text: str) -> list[int]:
+        if not (tokens := self.encode(text)):
             raise ValueError("the prompt renders to no tokens")
         # Special tokens are off while encoding, so a BOS that is already there came from the text.
         return tokens if tokens[:1] == self._bos else self._bos + tokens
 
+    def continues(self, messages: list[Message]) -> bool:
+        """Whether the model goes on with the last message, and does not begin a new one."""
+        return bool(self._options.get("continue_final_message")) and messages[-1]["role"] == "assistant"
+
+    def prefill(self, messages: list[Message]) -> str:
+        """Return the start of the message that the model continues, which is empty if it begins a new one."""
+        return messages[-1]["content"] if self.continues(messages) else ""
+
     def encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False)
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """Encode text that follows other text. SentencePiece puts a space before text that stands alone."""
+        context, tokens = self.encode("\n"), self.encode("\n" + text)
+        return tokens[len(context) :] if tokens[: len(context)] == context else self.encode(text)
+
+    @cached_property
+    def response_lead(self) -> str:
+        """The white space that the template writes between the generation prompt and the model's text."""
+        try:
+            prompt, conversation = self._text([QUESTION]), self._text([QUESTION, TURN, QUESTION])
+        except ValueError:  # a template for single turns
+            return ""
+        lead = conversation.partition(MARK)[0].removeprefix(prompt)
+        return lead if lead.isspace() and has_template(self._tokenizer, self._options) else ""
 
     def reply(self, messages: list[Message], stop_tokens: Collection[int]) -> list[int]:
         """What stands between the stop token of one turn of the model and its next turn.
@@ -56,11 +93,25 @@ class Template:
         if messages[0]["role"] == "tool" and not self._knows_tools:
             results = "\n".join(f"<tool_response>\n{message['content']}\n</tool_response>" for message in messages)
             messages = [{"role": "user", "content": results}]
-        return self._after_turn(messages, stop_tokens)[1]
+        _, mark, text = self._text([QUESTION, TURN, *messages]).partition(MARK)
+        if not mark:
+            raise ValueError("the chat template leaves out the model's earlier turns")
+        tokens = self.encode_continuation(text)
+        for place, token in enumerate(tokens):
+            if token in stop_tokens:
+                return tokens[place + 1 :]
+            if self._tokenizer.decode([token]).strip():
+                break
+        return tokens
 
     def end_of_turn(self, stop_tokens: Collection[int]) -> list[int]:
-        """The stop token with which the template ends a turn of the model; failing that, any."""
-        return self._after_turn([_QUESTION], stop_tokens)[0] or sorted(stop_tokens)[:1]
+        """The stop token with which the template ends a turn of the model; failing that, the tokenizer's EOS."""
+        choices = [
+            end_of_turn_token(self._tokenizer, self._options),
+            self._tokenizer.eos_token_id,
+            *sorted(stop_tokens),
+        ]
+        return [token for token in choices if token is not None and token in stop_tokens][:1]
 
     def harmless(self, text: str) -> str:
         """Text from outside stays text: a special token that it spells is broken up, so it cannot end a turn."""
@@ -70,37 +121,40 @@ class Template:
 
     @cached_property
     def _special_tokens(self) -> list[str]:
-        return [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special]
+        special = [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special]
+        end_of_turn = end_of_turn_token(self._tokenizer, self._options)
+        return special if end_of_turn is None else [*special, self._tokenizer.decode([end_of_turn]).strip()]
 
     @cached_property
     def _knows_tools(self) -> bool:
-        function = {"name": _MARK, "description": "", "parameters": {"type": "object", "properties": {}}}
-        return _MARK in self._text([_QUESTION], [{"type": "function", "function": function}])
+        function = {"name": MARK, "description": "", "parameters": {"type": "object", "properties": {}}}
+        return MARK in self._text([QUESTION], [{"type": "function", "function": function}])
 
-    def _after_turn(self, messages: list[Message], stop_tokens: Collection[int]) -> tuple[list[int], list[int]]:
-        _, mark, text = self._text([_QUESTION, {"role": "assistant", "content": _MARK}, *messages]).partition(_MARK)
-        if not mark:
-            raise ValueError("the chat template leaves out the model's earlier turns")
-        tokens = self.encode(text)
-        for place, token in enumerate(tokens):
-            if token in stop_tokens:
-                return [token], tokens[place + 1 :]
-            if self._tokenizer.decode([token]).strip():
-                break
-        return [], tokens
+    @cached_property
+    def _drops_system_message(self) -> bool:
+        return MARK not in self._text([{"role": "system", "content": MARK}, QUESTION]).lower()
 
     def _text(self, messages: list[Message], tools: list[Any] | None = None) -> str:
-        if not (self._tokenizer.chat_template or self._options.get("chat_template")):
-            return "\n\n".join(message["content"] for message in messages)
-        try:
-            return self._tokenizer.apply_chat_template(
-                messages, tools=tools or None, add_generation_prompt=True, tokenize=False, **self._options
-            )
-        except Exception as error:  # a template is a program, and may raise anything
-            raise ValueError(f"the chat template refuses it: {error}") from error
+        return chat_text(self._tokenizer, messages, self._options | {"tools": tools})
 
 
-def spell(tokenizer: Any, tokens: list[int], stop_tokens: Collection[int]) -> str:
-    # A model often has more rows than its tokenizer has tokens. Such an id is trained on, but it spells nothing.
-    vocabulary = len(tokenizer)
-    return tokenizer.decode([t for t in tokens if t < vocabulary and t not in stop_tokens], skip_special_tokens=True)
+def _check_options(tokenizer: Any, options: Mapping[str, Any]) -> None:
+    if reserved := sorted(RESERVED & options.keys()):
+        raise InputError(f"data.template_options cannot set {', '.join(reserved)}")
+    if not has_template(tokenizer, options):
+        return
+    own = options.get("chat_template")
+    try:
+        source = template_source(tokenizer, options)
+    except ValueError as error:
+        raise InputError(f"data.template_options.chat_template: {error}") from None
+    if own and "messages" not in source:
+        raise InputError(
+            f"data.template_options.chat_template={own!r:.80} does not read `messages`, so every prompt would be the "
+            "same: give the text of a Jinja template, not the name of a file"
+        )
+    # An option that this template has no use for is accepted, so that one configuration serves several models.
+    names = _OWN_OPTIONS | set(re.findall(r"\w+", source))
+    for option in sorted(options.keys() - names):
+        if meant := difflib.get_close_matches(option, sorted(names), n=1, cutoff=0.92):
+            raise InputError(f"data.template_options: the chat template has no {option!r}. Did you mean {meant[0]!r}?")

@@ -1,21 +1,32 @@
 """A model's folder: finding it, refusing what cannot be trained, and reading its tokenizer and stop tokens."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub.errors import LocalEntryNotFoundError
 from safetensors import safe_open
-from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase
+from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase, TokenizersBackend
 
 from tailrace.errors import InputError
+from tailrace.model.chat import end_of_turn_token
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "gemma3_text")
 
 INDEX = "model.safetensors.index.json"
+_WEIGHTS = "model.safetensors"
+_TERMS = ("license", "licence", "copying", "notice", "use_policy")
 _FILES = ["*.json", "model*.safetensors", "*.jinja", "*.txt", "*.model"]
+_FURTHER_FILES = [
+    "additional_chat_templates/*",
+    "tokenizer.model*",
+    "*.tiktoken",
+    "*.py",
+    *(f"{case(name)}*" for name in _TERMS for case in (str.upper, str.lower, str.title)),
+]
 _REFUSED_FEATURES = {
     "attn_logit_softcapping": "soft-capping of attention scores",
     "final_logit_softcapping": "soft-capping of logits",
@@ -34,13 +45,17 @@ def fetch_model(path: str, revision: str | None = None) -> Path:
     if download := on_hub(path):
         with _refusing(path, "is not a folder, and the Hugging Face hub does not serve it"):
             folder = Path(hf_hub_download(path, "config.json", revision=revision)).parent
+    _check_no_adapter(path, folder)
     with _refusing(path, "has no readable config.json"):
         _check_config(path, folder)
     if download:
         with _refusing(path, "could not be downloaded"):
             folder = Path(snapshot_download(path, revision=revision, allow_patterns=_FILES, ignore_patterns="*/*"))
-    if not any(folder.glob("model*.safetensors")):
-        raise InputError(f"model.path: {path} has no model.safetensors; pickled (.bin) weights are not read")
+            with suppress(LocalEntryNotFoundError):  # offline, a cache that another program has filled will do
+                snapshot_download(path, revision=folder.name, allow_patterns=_FURTHER_FILES)
+        _check_no_adapter(path, folder)
+    if not ((folder / _WEIGHTS).exists() or (folder / INDEX).exists()):
+        raise InputError(f"model.path: {path} has no {_WEIGHTS} and no {INDEX}; pickled (.bin) weights are not read")
     with _refusing(path, f"has a damaged {INDEX}"):
         shards = weight_files(folder)
     for shard in shards:
@@ -50,42 +65,92 @@ def fetch_model(path: str, revision: str | None = None) -> Path:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    if (folder / INDEX).exists():
-        return [folder / name for name in sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))]
-    return sorted(folder.glob("model*.safetensors"))
+    """List the files that transformers would read. An index beside a single file is left over from other weights."""
+    if (folder / _WEIGHTS).exists():
+        return [folder / _WEIGHTS]
+    return [folder / name for name in sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))]
 
 
 def load_tokenizer(folder: Path) -> PreTrainedTokenizerBase:
+    """Load `tokenizer.json` as it is written. The class that it is labelled with would keep only its vocabulary."""
     if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
         raise InputError(f"model.path: {folder} has no tokenizer files")
     with _refusing(str(folder), "has a tokenizer that cannot be loaded"):
-        return AutoTokenizer.from_pretrained(folder)
+        if (folder / "tokenizer.json").exists():
+            tokenizer = TokenizersBackend.from_pretrained(folder)
+            _name_bos_and_eos(tokenizer, folder)
+        else:
+            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        # The first `encode` would otherwise switch these off, and no thread may be decoding meanwhile.
+        tokenizer.backend_tokenizer.no_truncation()
+        tokenizer.backend_tokenizer.no_padding()
+    return tokenizer
 
 
-def stop_tokens(folder: Path, tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:
-    """Every id that ends an answer. The model's three files often list different ones, and each is meant."""
-    listed: list[Any] = [tokenizer.eos_token_id]
-    for file in (folder / "config.json", folder / "generation_config.json"):
-        if file.exists():
-            with _refusing(str(folder), f"has a damaged {file.name}"):
-                ids = json.loads(file.read_bytes()).get("eos_token_id")
-            listed += ids if isinstance(ids, list) else [ids]
+def _name_bos_and_eos(tokenizer: Any, folder: Path) -> None:
+    """A tokenizer's files may leave these two to the defaults of its class. Chat templates use them by name."""
+    for name in ("bos_token", "eos_token"):
+        token = _settings(folder).get(f"{name}_id")
+        if name not in tokenizer.init_kwargs and isinstance(token, int) and token in tokenizer.added_tokens_decoder:
+            setattr(tokenizer, name, tokenizer.convert_ids_to_tokens(token))
+
+
+def stop_tokens(
+    folder: Path, tokenizer: PreTrainedTokenizerBase, template_options: Mapping[str, Any] | None = None
+) -> frozenset[int]:
+    """Find every id that ends a response. The model's three files often list different ones, and each is meant.
+
+    So is the chat template's end of turn, which the files of a base model do not list.
+    """
+    listed: list[Any] = [tokenizer.eos_token_id, end_of_turn_token(tokenizer, template_options or {})]
+    for name in ("config.json", "generation_config.json"):
+        ids = _settings(folder, name).get("eos_token_id")
+        listed += ids if isinstance(ids, list) else [ids]
     return frozenset(listed) - {None}
 
 
+def _settings(folder: Path, name: str = "config.json") -> dict[str, Any]:
+    with _refusing(str(folder), f"has a damaged {name}"):
+        return {**json.loads((folder / name).read_bytes())} if (folder / name).exists() else {}
+
+
+def _check_no_adapter(path: str, folder: Path) -> None:
+    """transformers would apply the adapter, and nothing says whether the weights beside it have it merged already."""
+    if not (folder / "adapter_config.json").exists():
+        return
+    merge = "merge it into its base model with peft's merge_and_unload(), and save that to a new folder"
+    if not any(folder.glob("model*.safetensors")) and not on_hub(path):
+        raise InputError(f"model.path: {path} is a LoRA adapter (adapter_config.json), not a whole model: {merge}")
+    raise InputError(
+        f"model.path: {path} has an adapter (adapter_config.json) beside its weights. If it is merged into them "
+        f"already, give a copy of the folder without the adapter_* files. If not, {merge}"
+    )
+
+
 def _check_config(path: str, folder: Path) -> None:
-    family = json.loads((folder / "config.json").read_bytes()).get("model_type")
+    written = json.loads((folder / "config.json").read_bytes())
+    family = written.get("model_type")
     if family not in FAMILIES:
         raise InputError(f"model.path: {path} is a {family} model. Supported: {', '.join(FAMILIES)}.")
     config = AutoConfig.from_pretrained(folder)
     features = [feature for key, feature in _REFUSED_FEATURES.items() if getattr(config, key, None)]
     # These rescale by the longest sequence in a batch, so a token's result would depend on its neighbours.
     rope = config.rope_parameters
+    _check_rope_theta(path, written.get("rope_parameters") or {}, rope)
     for parameters in [rope] if "rope_type" in rope else filter(None, rope.values()):
         if parameters["rope_type"] in ("dynamic", "longrope"):
             features.append(f"{parameters['rope_type']} RoPE scaling")
     if features:
         raise InputError(f"model.path: {path} uses {' and '.join(features)}, which Tailrace does not support")
+
+
+def _check_rope_theta(path: str, written: dict[str, Any], read: dict[str, Any]) -> None:
+    """A `rope_scaling` that is added to a file replaces its `rope_parameters`, and the theta in them is then lost."""
+    if "rope_theta" in written and written["rope_theta"] != read.get("rope_theta"):
+        raise InputError(
+            f"model.path: {path} has rope_theta {written['rope_theta']:g} in the rope_parameters of its config.json, "
+            f"but transformers reads {read.get('rope_theta')}: move what rope_scaling says into rope_parameters"
+        )
 
 
 @contextmanager

@@ -15,18 +15,16 @@ _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 _FORM = 'a tool call must be JSON of the form {"name": ..., "arguments": {...}}'
 
 
-def after_thoughts(turn: str) -> str:
-    return turn.rpartition("</think>")[2]
-
-
-def read_calls(turn: str) -> list[Call | Outcome]:
+def read_calls(said: str) -> list[Call | Outcome]:
     """Qwen's `<tool_call>{...}</tool_call>`, or a turn that is nothing but such an object (Llama 3) or a list of them
-    (Mistral). A call that cannot be made comes back as the outcome that says so. Calls in thoughts are not meant."""
-    said = after_thoughts(turn)
+    (Mistral). A call that cannot be made comes back as the outcome that says so.
+
+    `said` is what follows the turn's thoughts. Llama 3 and Mistral may announce their calls with a special token.
+    """
     if _OPEN in said:
         calls = [_call(_json(part.partition(_CLOSE)[0])) for part in said.split(_OPEN)[1:]]
     else:
-        found = _json(re.sub(r"^\s*\[TOOL_CALLS\]", "", said))
+        found = _json(re.split(r"\[TOOL_CALLS\]|<\|python_tag\|>", said, maxsplit=1)[-1])
         objects = found if isinstance(found, list) else [found]
         meant = all(isinstance(o, dict) and "name" in o and {"arguments", "parameters"} & o.keys() for o in objects)
         calls = list(map(_call, objects)) if meant else []

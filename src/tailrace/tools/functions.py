@@ -18,6 +18,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from tailrace.errors import InputError
 from tailrace.tools.messages import Outcome, Task
 from tailrace.user_code import wanted_arguments
+from tailrace.values import unpack
 
 
 def argument_types(function: Callable[..., Any]) -> dict[str, Any]:
@@ -93,7 +94,7 @@ class Environment:
         finally:
             self._made.set()
         names = wanted_arguments(self._own.reset, Task.__struct_fields__)
-        match await self._thread.run(self._own.reset, **{name: getattr(task, name) for name in names}):
+        match await self._thread.run(self._own.reset, **{name: unpack(getattr(task, name)) for name in names}):
             case tuple((observation, dict())) | observation:  # the first is Gymnasium's form
                 return Outcome(_observed(observation))
 

@@ -123,6 +123,7 @@ class _Process:
         self.ending = ""
         """Once it is gone, how it went."""
         self._waiting: dict[int, tuple[float, Future[Outcome]]] = {}  # oldest first
+        self._begun: set[int] = set()  # the steps that have begun and not returned
         self._numbers, self._episodes = itertools.count(), 0
         self._reader = threading.Thread(target=self._follow, name="tool-reader", daemon=True)
         self._reader.start()
@@ -152,8 +153,8 @@ class _Process:
             if not self.loaded.done():
                 self.loaded.set_result(Loaded(error=f"tools: while they were imported, {ending}"))
             self.retired, self.ending = True, self.loaded.result().error or ending
-        for _, future in self._waiting.values():
-            future.set_result(Outcome(self.ending, problem="error"))
+        for number, (_, future) in self._waiting.items():
+            future.set_result(Outcome(self.ending, problem="error", provoked=number in self._begun))
 
     def _load(self) -> bool:
         deadline = time.monotonic() + LOAD_DEADLINE_S
@@ -166,17 +167,28 @@ class _Process:
 
     def _relay(self, since: float) -> None:
         """The time before `since` went on importing, and counts against no request."""
-        connection, late = self._child.connection, Outcome(f"no result within {self._timeout_s:g} s", problem="timeout")
+        late = f"no result within {self._timeout_s:g} s"
         while not self._closing:
-            reply = connection.recv_bytes() if connection.poll(_TICK_S) else None
-            outcomes = dict([msgspec.json.decode(reply, type=tuple[int, Outcome])] if reply else [])
+            outcomes = self._receive()
             with self.lock:
                 if self.retired and not self._waiting and not self._episodes:
                     return
                 for number, (sent_at, _) in self._waiting.items():
                     if number in outcomes or max(sent_at, since) + self._timeout_s > time.monotonic():
                         break
-                    outcomes[number], self.retired = late, True
+                    outcomes[number] = Outcome(late, problem="timeout", provoked=number in self._begun)
+                    self.retired = True
                 due = [(self._waiting.pop(n)[1], outcome) for n, outcome in outcomes.items() if n in self._waiting]
             for future, outcome in due:
                 future.set_result(outcome)
+
+    def _receive(self) -> dict[int, Outcome]:
+        """Wait a tick for a message, and return its outcome, if it has one, by the request's number."""
+        if not self._child.connection.poll(_TICK_S):
+            return {}
+        number, outcome = msgspec.json.decode(self._child.connection.recv_bytes(), type=tuple[int, Outcome | None])
+        if outcome is None:
+            self._begun.add(number)
+            return {}
+        self._begun.discard(number)
+        return {number: outcome}

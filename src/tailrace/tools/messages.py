@@ -50,6 +50,8 @@ class Outcome(msgspec.Struct, frozen=True):
     reward: float = 0.0
     done: bool = False
     problem: Literal["timeout", "error"] | None = None
+    provoked: bool = False
+    """Whether this is of a `Step` that began and never returned, so that the action may be the cause."""
 
 
 class Loaded(msgspec.Struct, frozen=True):

@@ -64,6 +64,8 @@ def serve(pickled: bytes, most_characters: int, connection: Connection) -> None:
 async def _serve(toolbox: _Toolbox, most_characters: int, connection: Connection) -> None:
     async def answer(message: bytes) -> None:
         number, request = msgspec.json.decode(message, type=tuple[int, Request])
+        if isinstance(request, Step):
+            connection.send_bytes(msgspec.json.encode((number, None)))  # it has begun
         try:
             outcome = await toolbox.handle(request)
         except BaseException as error:

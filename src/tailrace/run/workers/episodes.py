@@ -13,13 +13,14 @@ from typing import Any
 
 from tailrace.config import Settings
 from tailrace.data import Prompt
+from tailrace.data.decoder import TAIL_TOKENS, Decoder
 from tailrace.data.layout import Message
-from tailrace.data.template import spell
 from tailrace.observe.samples import Episode
+from tailrace.rewards.thoughts import StartsInThoughts, after_thoughts, opens_thoughts
 from tailrace.rollout.interface import Answer, Request, RolloutEngine
 from tailrace.run.prompts import open_template
 from tailrace.run.workers.replies import Event, Replies
-from tailrace.tools import Call, Close, Outcome, Reset, Step, Task, ToolHost, after_thoughts, read_calls, settled
+from tailrace.tools import Call, Close, Outcome, Reset, Step, Task, ToolHost, read_calls, settled
 
 log = logging.getLogger(__name__)
 
@@ -36,14 +37,17 @@ class Episodes:
         self._settings, self._engine, self._tokenizer, self._stop_tokens = settings, engine, tokenizer, stop_tokens
         self._host = ToolHost(settings.tools)
         self._template = open_template(settings, tokenizer, self._host.schemas)
+        self._decode = Decoder(tokenizer, stop_tokens)
         self._replies = Replies(post, lambda: engine.busy, lockstep=settings.max_staleness == 0)
         self._groups: dict[int, dict[int, Episode]] = {}  # by the request's id, then by the episode's number
+        self._prefills: dict[int, str] = {}  # by the request's id
         self._numbers, self._open_environments = count(), set[int]()
         self._closed = False
         self._warned: set[tuple[str, str | None]] = set()
 
     def begin(self, request: Request, prompt: Prompt) -> None:
         episodes = self._groups[request.id] = {next(self._numbers): Episode() for _ in range(request.group_size)}
+        self._prefills[request.id] = self._template.prefill(prompt.messages)
         request = dataclasses.replace(request, multi_turn=True)
         if not self._settings.tools.environment:
             self._engine.add(request)
@@ -62,6 +66,7 @@ class Episodes:
 
     def finish(self, request: Request, answers: list[Answer]) -> list[Episode]:
         episodes = self._groups.pop(request.id)
+        del self._prefills[request.id]
         for (number, episode), answer in zip(episodes.items(), answers, strict=True):
             self._close(number)
             if answer.tokens[-1] not in self._stop_tokens:  # cut off in mid-turn
@@ -76,13 +81,12 @@ class Episodes:
             log.warning("tools.environment: %d did not close, or not within %g s", left_open, deadline_s)
 
     def _open(self, request: Request, prompt: Prompt, outcomes: list[Outcome]) -> None:
-        """Each first observation joins the last message. What all the answers then have in common is their prompt."""
-        episodes, (*earlier, last), rendered = list(self._groups[request.id].values()), prompt.messages, []
+        """Each first observation joins the prompt. What all the answers then have in common is their prompt."""
+        episodes, rendered = list(self._groups[request.id].values()), []
         stand_in = next((outcome.text for outcome in outcomes if not outcome.problem), "")  # keeps the prompt shared
         for episode, outcome in zip(episodes, outcomes, strict=True):
             text = outcome.text if self._observe(episode, outcome) else stand_in
-            own = last | {"content": f"{last['content']}\n\n{self._fitted(text)}"} if text else last
-            rendered.append(self._template.render([*earlier, own], prompt.tools))
+            rendered.append(self._template.render(self._with_observation(prompt.messages, text), prompt.tools))
         common = takewhile(lambda column: len(set(column)) == 1, zip(*rendered, strict=False))
         shared = rendered[0][: max(1, min(len(list(common)), self._settings.data.max_prompt_tokens))]
         openings = [tokens[len(shared) :] for tokens in rendered]
@@ -93,10 +97,21 @@ class Episodes:
                 opening.clear()
         self._engine.add(dataclasses.replace(request, prompt=shared, openings=openings))
 
+    def _with_observation(self, messages: list[Message], text: str) -> list[Message]:
+        """Add the text to the last message, or to the one before it if the model continues the last."""
+        if not text:
+            return messages
+        place = len(messages) - 1 if self._template.continues(messages) else len(messages)
+        if place == 0:
+            return [{"role": "user", "content": self._fitted(text)}, *messages]
+        *earlier, last = messages[:place]
+        return [*earlier, last | {"content": f"{last['content']}\n\n{self._fitted(text)}"}, *messages[place:]]
+
     def _take_turn(self, request: Request, index: int, answer: Answer) -> None:
         tools, (number, episode) = self._settings.tools, list(self._groups[request.id].items())[index]
-        episode.turns.append(text := self._latest_turn(answer))
-        calls, last = read_calls(text) if tools.functions else [], len(episode.turns) >= tools.max_turns
+        episode.turns.append(self._latest_turn(answer))
+        said = self._said(request, answer, episode)
+        calls, last = read_calls(said) if tools.functions else [], len(episode.turns) >= tools.max_turns
 
         def reply(messages: list[Message]) -> None:
             self._engine.reply(request.id, index, self._template.reply(messages, self._stop_tokens))
@@ -109,7 +124,9 @@ class Episodes:
             reply([self._result(episode, call, outcome) for call, outcome in zip(calls, outcomes, strict=True)])
 
         def on_step(outcomes: list[Outcome]) -> None:
-            if self._observe(episode, outcome := outcomes[0]) and not (outcome.done or last):
+            (outcome,) = outcomes
+            episode.provoked = outcome.provoked
+            if self._observe(episode, outcome) and not (outcome.done or last):
                 reply([{"role": "user", "content": self._fitted(outcome.text)}])
             else:
                 end()
@@ -121,7 +138,18 @@ class Episodes:
                 [self._host.submit(c) if isinstance(c, Call) else settled(c) for c in calls], on_results
             )
         else:
-            self._replies.wait_for([self._host.submit(Step(number, after_thoughts(text)))], on_step)
+            self._replies.wait_for([self._host.submit(Step(number, said))], on_step)
+
+    def _said(self, request: Request, answer: Answer, episode: Episode) -> str:
+        """Return what follows the thoughts in the latest turn, whose start may be the prompt's or the template's."""
+        start, turn = answer.turn_start, episode.turns[-1]
+        before = (request.prompt[-TAIL_TOKENS:] + answer.tokens[max(0, start - TAIL_TOKENS) : start])[-TAIL_TOKENS:]
+        if len(episode.turns) == 1 and self._prefills[request.id]:
+            prefill = self._prefills[request.id]
+            if not self._decode(before)[-1:].isspace():  # the template has trimmed it
+                prefill = prefill.rstrip()
+            turn = prefill + self._decode.after(before, answer.tokens[start:])
+        return after_thoughts(StartsInThoughts(turn) if opens_thoughts(self._decode(before)) else turn)
 
     def _result(self, episode: Episode, call: Call | Outcome, outcome: Outcome) -> Message:
         episode.calls += 1
@@ -134,7 +162,7 @@ class Episodes:
         return {"role": "tool", "content": text, "tool_call_id": f"{episode.calls:09d}"}
 
     def _observe(self, episode: Episode, outcome: Outcome) -> bool:
-        """Whether the environment is well. A failure there is not the model's doing, so the answer gets no score."""
+        """Note the outcome, and return whether the environment is well. If it is not, the answer gets no score."""
         episode.reward += outcome.reward
         episode.problem = outcome.problem
         self._warn("tools.environment failed, which leaves an answer without a score", outcome)
@@ -152,7 +180,7 @@ class Episodes:
             log.warning("%s (not shown again): %s", what, outcome.text[-2000:])
 
     def _latest_turn(self, answer: Answer) -> str:
-        return spell(self._tokenizer, answer.tokens[answer.turn_start :], self._stop_tokens)
+        return self._decode(answer.tokens[answer.turn_start :])
 
     def _fitted(self, text: str) -> str:
         limit, text = self._settings.tools.max_output_tokens, self._template.harmless(text)

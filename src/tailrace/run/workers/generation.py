@@ -1,67 +1,26 @@
 """What the rollout and validation workers share: prompts in and finished groups out, in one turn or several."""
 
 import gc
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from functools import partial
-from itertools import count, groupby
-from os.path import commonprefix
+from collections.abc import Callable
+from itertools import count
 from typing import Generic, TypeVar
-
-import torch
 
 from tailrace.config import EvalSettings, RolloutSettings
 from tailrace.data import Prompt
-from tailrace.data.template import spell
+from tailrace.data.decoder import Decoder
 from tailrace.model.files import load_tokenizer, stop_tokens
-from tailrace.observe.samples import Episode, Sample, SampleAnswer
 from tailrace.resources import release_freed_memory
 from tailrace.rollout.interface import Answer, Request
 from tailrace.run.plan import Plan
+from tailrace.run.prompts import open_template
 from tailrace.run.workers.engines import start_engine
 from tailrace.run.workers.episodes import Episodes
+from tailrace.run.workers.generated import Generated
 from tailrace.run.workers.replies import Event
 
+__all__ = ["Generated", "Generation"]
+
 Key = TypeVar("Key")
-Speller = Callable[[list[int]], str]
-
-
-@dataclass(frozen=True)
-class Generated:
-    prompt: list[int]
-    answers: list[Answer]
-    sample: Sample
-
-    @classmethod
-    def of(cls, prompt: Prompt, tokens: list[int], answers: list[Answer], spell: Speller) -> "Generated":
-        shown = [_shown(answer, spell) for answer in answers]
-        return cls(tokens, answers, Sample(prompt.row, prompt.data_source, prompt.text, prompt.ground_truth, shown))
-
-    def fields(self) -> dict[str, object]:
-        return {
-            "prompt": torch.tensor(self.prompt, dtype=torch.int32),
-            "tokens": torch.tensor([token for answer in self.answers for token in answer.tokens], dtype=torch.int32),
-            "sampled": torch.tensor([flag for answer in self.answers for flag in answer.sampled]),
-            "sampler": torch.tensor([logprob for answer in self.answers for logprob in answer.logprobs]),
-            "sample": self.sample,
-        }
-
-
-def _shown(answer: Answer, spell: Speller) -> SampleAnswer:
-    text, versions, spans, done, written = spell(answer.tokens), iter(answer.versions), [], 0, 0
-    for version, length in _runs(next(versions) if sampled else None for sampled in answer.sampled):
-        done += length
-        # A character can take several tokens. It then counts for the last of them.
-        so_far = text if done == len(answer.tokens) else spell(answer.tokens[:done])
-        end = len(commonprefix([so_far, text]))  # noqa: RUF071
-        if end > written:
-            spans.append((version, end - written))
-            written = end
-    return SampleAnswer(text, len(answer.tokens), not answer.stopped, _runs(answer.versions), spans=spans)
-
-
-def _runs(values: Iterable[Key]) -> list[tuple[Key, int]]:
-    return [(value, len(list(run))) for value, run in groupby(values)]
 
 
 class Generation(Generic[Key]):
@@ -69,14 +28,14 @@ class Generation(Generic[Key]):
 
     def __init__(self, plan: Plan, how: RolloutSettings | EvalSettings, post: Callable[[Event], None]) -> None:
         settings, rollout = plan.settings, plan.settings.rollout
-        self._tokenizer = load_tokenizer(plan.model_folder)
-        self._stop_tokens = stop_tokens(plan.model_folder, self._tokenizer)
-        self._spell = partial(spell, self._tokenizer, stop_tokens=self._stop_tokens)
+        tokenizer = load_tokenizer(plan.model_folder)
+        stops = stop_tokens(plan.model_folder, tokenizer, settings.data.template_options)
+        self._template, self._decode = open_template(settings, tokenizer), Decoder(tokenizer, stops)
         self._group_size, self._max_tokens = how.group_size, rollout.max_response_tokens
-        self.engine = start_engine(plan, how, self._stop_tokens)
+        self.engine = start_engine(plan, how, stops)
         self._episodes: Episodes | None = None
         if settings.multi_turn:
-            self._episodes = Episodes(settings, self.engine, self._tokenizer, self._stop_tokens, post)
+            self._episodes = Episodes(settings, self.engine, tokenizer, stops, post)
         self.unfinished: dict[int, tuple[Key, Prompt]] = {}
         self._ids = count()
         release_freed_memory()
@@ -111,8 +70,6 @@ class Generation(Generic[Key]):
 
     def _finish(self, request: Request, answers: list[Answer]) -> tuple[Key, Generated]:
         key, prompt = self.unfinished.pop(request.id)
-        generated = Generated.of(prompt, request.prompt, answers, self._spell)
-        episodes: list[Episode] = self._episodes.finish(request, answers) if self._episodes else []
-        for answer, episode in zip(generated.sample.answers, episodes, strict=False):
-            answer.episode = episode
-        return key, generated
+        episodes = self._episodes.finish(request, answers) if self._episodes else []
+        prefill = self._template.prefill(prompt.messages)
+        return key, Generated(prompt, request.prompt, answers, self._decode, episodes, prefill)

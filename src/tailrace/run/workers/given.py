@@ -1,35 +1,73 @@
 """The rollout worker when the answers are in the data. It has no engine, and only tokenises them."""
 
-from functools import partial
+from collections.abc import Collection
 
-from tailrace.data.template import spell
+from tailrace.data import Prompt
+from tailrace.data.decoder import Decoder
+from tailrace.data.template import Template
 from tailrace.model.files import load_tokenizer, stop_tokens
+from tailrace.rewards.thoughts import opens_thoughts
 from tailrace.rollout.interface import Answer
 from tailrace.run.link import Link
 from tailrace.run.plan import Plan
 from tailrace.run.prompts import open_template
 from tailrace.run.rows import Job, Leases, connect, route
-from tailrace.run.workers.generation import Generated
+from tailrace.run.workers.generated import Generated
+
+
+class GivenResponses:
+    """Turns the texts of a row into the tokens that the model would have had to write."""
+
+    def __init__(self, template: Template, decode: Decoder, stops: Collection[int], max_tokens: int) -> None:
+        self._template, self._decode, self._stops, self._max_tokens = template, decode, stops, max_tokens
+        self._ending = template.end_of_turn(stops)
+
+    def group(self, prompt: Prompt, version: int) -> Generated:
+        answers = []
+        for text in prompt.responses:
+            whole = self._tokens(self._following(prompt, text))
+            tokens = whole[: self._max_tokens]
+            count = len(tokens)
+            answers.append(Answer(tokens, [True] * count, [0.0] * count, [version] * count, count == len(whole)))
+        return Generated(prompt, prompt.tokens, answers, self._decode, prefill=self._template.prefill(prompt.messages))
+
+    def _following(self, prompt: Prompt, text: str) -> str:
+        """Fit the start of a text to the end of its prompt."""
+        tail = self._decode.tail(prompt.tokens)
+        if opens_thoughts(tail):
+            tag = tail[max(tail.rfind("<"), tail.rfind("[")) :]  # with the white space after it
+            if text.lstrip().startswith(tag.rstrip()):
+                text = text.lstrip().removeprefix(tag.rstrip()).removeprefix(tag[len(tag.rstrip()) :])
+            return text
+        if self._template.continues(prompt.messages) or text[:1].isspace():
+            return text
+        return self._template.response_lead + text
+
+    def _tokens(self, text: str) -> list[int]:
+        """Encode no more of a long text than it takes to pass the limit, by a margin that the cut cannot affect."""
+        length = 16 * self._max_tokens + 1024
+        tokens = self._template.encode_continuation(text[:length])
+        while length < len(text) and len(tokens) < 2 * self._max_tokens + 64:
+            length *= 2
+            tokens = self._template.encode_continuation(text[:length])
+        # A text that was copied from another model's output may spell its end of turn already.
+        for place in range(max(0, len(tokens) - 3), len(tokens)):
+            if tokens[place] in self._stops and not self._decode(tokens[place:]).strip():
+                return tokens[:place] + self._ending
+        return tokens + self._ending
 
 
 def work(plan: Plan, rank: int, link: Link) -> None:
     settings, tokenizer = plan.settings, load_tokenizer(plan.model_folder)
-    template = open_template(settings, tokenizer)
-    ending = template.end_of_turn(stops := stop_tokens(plan.model_folder, tokenizer))
-    as_text = partial(spell, tokenizer, stop_tokens=stops)
-    limit = settings.rollout.max_response_tokens
-
-    def as_answer(text: str, version: int) -> Answer:
-        whole = template.encode(text) + ending
-        count = min(len(whole), limit)
-        return Answer(whole[:limit], [True] * count, [0.0] * count, [version] * count, stopped=len(whole) <= limit)
+    stops = stop_tokens(plan.model_folder, tokenizer, settings.data.template_options)
+    template, decode = open_template(settings, tokenizer), Decoder(tokenizer, stops)
+    given = GivenResponses(template, decode, stops, settings.rollout.max_response_tokens)
 
     leases = Leases(connect(plan.queue_address), "rollout", ["job"], link.name)
     link.doing("idle", "waiting for prompts")
     for rows in leases.arrivals(lambda: 1, batches=1):  # one at a time, as nothing renews a lease meanwhile
         for row in rows:
             job = row.decode("job", Job)
-            answers = [as_answer(text, job.min_version) for text in job.prompt.responses]
-            given = Generated.of(job.prompt, job.prompt.tokens, answers, as_text)
-            leases.finish(row, given.fields() | route(settings, job))
-            link.progress += sum(len(answer.tokens) for answer in answers)
+            group = given.group(job.prompt, job.min_version)
+            leases.finish(row, group.fields() | route(settings, job))
+            link.progress += sum(len(answer.tokens) for answer in group.answers)
