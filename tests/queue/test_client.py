@@ -136,7 +136,6 @@ def test_bad_arguments_are_named(client):
         (lambda: take(client, mode="peek"), "mode 'peek'"),
         (lambda: take(client, lease_s=float("nan")), "float"),
         (lambda: take(client, max_attempts=2), "needs lease_s"),
-        (lambda: client.put(rows(x=[1]), partition_id="p", data_parser=print), "data_parser"),
         (lambda: client.put(rows(x=[1]), partition_id="p", custom_meta=[{}, {}]), "custom_meta"),
         (lambda: Client("nonsense"), "tq://"),
     ]:

@@ -69,7 +69,7 @@ def test_mistakes_are_named_and_make_no_key():
     for call, message in [
         (lambda: tq.kv_batch_get("a", "p"), "not found"),
         (lambda: tq.kv_put("a", "p"), "at least one"),
-        (lambda: tq.kv_put("a", "p", {"x": 1}, data_parser=print), "data_parser"),
+        (lambda: tq.kv_put("a", "p", {"x": 1}, data_parser=lambda _: {}), "data_parser"),
         (lambda: tq.kv_batch_put(["a"], "p", rows(x=[1, 2])), "does not match"),
         (lambda: tq.kv_batch_put(["a", "a"], "p", rows(x=[1, 2])), "duplicated"),
         (lambda: tq.kv_batch_get_by_meta(tq.KVBatchMeta(["a"], [{}], "p", ["x"]), "y"), "not found in the metadata"),
@@ -77,7 +77,7 @@ def test_mistakes_are_named_and_make_no_key():
         with pytest.raises(ValueError, match=message):
             call()
     with pytest.raises(TypeError, match="cannot be metadata"):
-        tq.kv_put("a", "p", tag={"payload": torch.ones(3)})
+        tq.kv_put("a", "p", tag={"payload": object()})
     assert tq.kv_list() == {}
 
 

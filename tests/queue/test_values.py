@@ -1,9 +1,12 @@
+import datetime
+import decimal
 import random
+import uuid
 
 import numpy as np
 import pytest
 import torch
-from tensordict import NonTensorStack, TensorDict
+from tensordict import NonTensorData, NonTensorStack, TensorDict
 
 import tailrace.queue as tq
 from tests.queue.common import jagged, stack
@@ -60,12 +63,35 @@ def test_one_plain_value_goes_to_every_row(client):
     assert list(round_trip(client, "same", 2)["x"]) == ["same", "same"]
 
 
+@pytest.mark.parametrize(
+    ("whole", "expected"),
+    [(["a", "b"], ["a", "b"]), ([[1], {"n": 2}], [[1], {"n": 2}]), ([1, 2, 3], [[1, 2, 3]] * 2), ("ab", ["ab"] * 2)],
+)
+def test_a_wrapped_list_as_long_as_the_batch_has_a_value_for_each_row(client, whole, expected):
+    assert list(round_trip(client, NonTensorData(whole, batch_size=[2]), 2)["x"]) == expected
+
+
+def test_the_values_of_a_parquet_row_survive(client):
+    moment = datetime.datetime(2020, 1, 2, 3, 4, 5, 6, datetime.UTC)
+    value = [moment, moment.replace(tzinfo=None), moment.date(), moment.time(), datetime.timedelta(1, 2)]
+    value += [decimal.Decimal("1.10"), uuid.UUID(int=5), {1, ("a", 2)}, {np.int64(1): bytearray(b"a")}]
+    assert round_trip(client, stack(value), 1)["x"][0] == value
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "L", "1", "P", "F"])
+def test_an_image_in_a_prompt_survives(client, mode):
+    pillow = pytest.importorskip("PIL.Image")
+    image = pillow.fromarray(np.random.default_rng(0).integers(0, 255, (3, 5, 3), np.uint8)).convert(mode)
+    got = round_trip(client, stack([{"type": "image", "image": image}]), 1)["x"][0][0]["image"]
+    assert (got.mode, got.size, got.convert("RGBA").tobytes()) == (mode, (5, 3), image.convert("RGBA").tobytes())
+
+
 def test_tensors_that_cannot_be_jagged_come_back_one_by_one(client):
     rows = [torch.ones(2, 3), torch.ones(2, 4), torch.arange(2)]
     torch.testing.assert_close(list(round_trip(client, stack(*rows), 3)["x"]), rows)
 
 
-@pytest.mark.parametrize("column", [stack({1, 2}), stack([object()]), stack(2**70), TensorDict({"y": [1]}, [1])])
+@pytest.mark.parametrize("column", [stack(range(2)), stack([object()]), stack(2**70), TensorDict({"y": [1]}, [1])])
 def test_other_values_are_refused_by_field_name(client, column):
     with pytest.raises(TypeError, match="field 'x'"):
         round_trip(client, column, 1)

@@ -41,7 +41,12 @@ from tailrace.queue.samplers import (
 from tailrace.queue.server import Server
 from tailrace.queue.storage import StorageUnit
 
-StorageKeyNotFoundError = RowGone  # TransferQueue's name
+__version__ = "0.1.11"
+"""The version of TransferQueue whose interface this is. Programs compare it to find out what they may call."""
+
+# TransferQueue's names
+StorageKeyNotFoundError = RowGone
+TransferQueueClient = Client
 
 __all__ = [
     "BaseSampler",

@@ -6,19 +6,20 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import index as as_index
 from typing import Any, Literal, Self
 
+import msgspec
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from tailrace.queue import checkpoint, messages
 from tailrace.queue.decoding import as_field, as_rows
-from tailrace.queue.encoding import Draft, encode
+from tailrace.queue.encoding import Draft, encode, parsed
 from tailrace.queue.messages import Batch, Stats
 from tailrace.queue.meta import BatchMeta, from_reply, schema_of
 from tailrace.queue.pool import SILENCE_S
 from tailrace.queue.session import Session
 from tailrace.queue.twins import cancellable, if_cancelled, twin
-from tailrace.queue.values import plain_metadata
+from tailrace.queue.values import pack_metadata, unpack_metadata
 
 TIMEOUT_S = 60.0
 
@@ -54,23 +55,24 @@ class Client:
 
         Readers see all of it or none of it, `custom_meta` included; an error leaves every row as it was. `ack`
         acknowledges the leases of `metadata` in the same act. A full queue is waited for until `timeout_s`.
+        `data_parser` runs here, in the caller's process, and what it returns is stored.
         """
         if metadata is None and partition_id is None:
             raise ValueError("put needs a partition_id for new rows, or the metadata of existing ones")
         draft, size = draft_of(data, data_parser), data.batch_size[0]
         if metadata is None:
             assert partition_id is not None
-            commit = messages.Commit(size, partition=partition_id, custom_meta=plain_metadata(custom_meta or []))
+            commit = messages.Commit(size, partition=partition_id, custom_meta=pack_metadata(custom_meta or []))
             batch = self._session.put(draft, commit, max(0.0, timeout_s))
             batch.custom_meta = dict(enumerate(commit.custom_meta))
             result = from_reply(batch, partition_id)
         else:
             result = metadata.copy()
             result.update_custom_meta(custom_meta)
-            known = [plain_metadata(each) if each else None for each in result.custom_meta]
+            known = [pack_metadata(each) if each else None for each in result.custom_meta]
             changes = [_changes(new, old) for new, old in zip(known, result._stored_meta, strict=True)]
             for change, given in zip(changes, custom_meta or (), strict=False):
-                change |= plain_metadata(dict(given))  # even if it equals this copy's, which may be out of date
+                change |= pack_metadata(dict(given))  # even if it equals this copy's, which may be out of date
             commit = messages.Commit(
                 size, rows=result.global_indexes, leases=result._leases, custom_meta=changes, ack=ack
             )
@@ -120,7 +122,7 @@ class Client:
             timeout_s=max(0.0, float((0 if polling else TIMEOUT_S) if timeout_s is None else timeout_s)),
             lease_s=lease_s,
             max_attempts=max_attempts,
-            config=plain_metadata(dict(sampling_config or {})),
+            config=pack_metadata(dict(sampling_config or {})),
             holder=holder,
         )
         try:
@@ -178,7 +180,7 @@ class Client:
 
     def set_custom_meta(self, metadata: BatchMeta) -> None:
         """Replace each row's custom metadata with what `metadata` has."""
-        known = plain_metadata(metadata.custom_meta)
+        known = pack_metadata(metadata.custom_meta)
         self._call(messages.Annotate(metadata.global_indexes, known))
         metadata._stored_meta = known
 
@@ -229,7 +231,7 @@ class Client:
 
     def kv_list(self, partition_id: str | None = None) -> dict[str, dict[str, Any]]:
         """{partition: {key: tag}}"""
-        return self._call(messages.Tags(partition_id), Any)
+        return unpack_metadata(self._call(messages.Tags(partition_id), msgspec.Raw))
 
     def save_checkpoint(self, checkpoint_dir: str | os.PathLike[str], *, metadata: Any = None) -> None:
         """Save the queue as it is at one instant. Other clients go on meanwhile."""
@@ -304,16 +306,14 @@ class Client:
     async_load_controller_checkpoint = twin(load_controller_checkpoint)
 
 
-def draft_of(data: TensorDictBase, data_parser: object) -> Draft:
-    if data_parser is not None:
-        raise ValueError("data_parser is not supported, since it would send code to storage: call it before the put")
+def draft_of(data: TensorDictBase, data_parser: Callable[[Any], Any] | None) -> Draft:
     if not isinstance(data, TensorDictBase):
         raise TypeError(f"the data of a put is a TensorDict, not a {type(data).__name__}")
     if data.batch_dims < 1 or not 0 < data.batch_size[0] <= messages.MAX_ROWS:
         raise ValueError(
             f"put needs a TensorDict with batch_size=[1 to {messages.MAX_ROWS:,}], not {list(data.batch_size)}"
         )
-    return encode(data)
+    return encode(data if data_parser is None else parsed(data, data_parser))
 
 
 def _names(data_fields: Sequence[str]) -> list[str]:

@@ -1,13 +1,14 @@
 """From a TensorDict to a block: its parts, which are the caller's own memory, and a column for each field."""
 
 import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import Any, Literal
 
 import numpy as np
 import torch
-from tensordict import NonTensorData, NonTensorStack, TensorDictBase
+from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase
 from torch import Tensor
 from torch.nested._internal.nested_tensor import NestedTensor
 
@@ -43,6 +44,27 @@ def encode(data: TensorDictBase) -> Draft:
     return draft
 
 
+def parsed(data: TensorDictBase, data_parser: Callable[[dict[str, Any]], Any]) -> TensorDict:
+    """The parser is given, and returns, a dict of fields. Each is a dense tensor, or a list of the rows' values."""
+    rows, columns = data.batch_size[0], dict(data.items())
+    for name, column in columns.items():
+        if isinstance(column, NonTensorData | NonTensorStack):
+            columns[name] = list(_values_of(column, rows))
+        elif getattr(column, "is_nested", False):
+            columns[name] = list(column.unbind())
+    result = data_parser(columns)
+    if not isinstance(result, Mapping):
+        raise TypeError(f"data_parser must return a dict of fields, not a {type(result).__name__}")
+    if set(result.keys()) != set(data.keys()):
+        raise ValueError(f"data_parser was given the fields {sorted(data.keys())} and returned {sorted(result.keys())}")
+    fields = TensorDict({}, batch_size=[rows])
+    for name, column in result.items():
+        if (size := column.size(0) if isinstance(column, Tensor) else len(column)) != rows:
+            raise ValueError(f"data_parser returned {size} values of field {name!r} for {rows} rows")
+        fields[name] = NonTensorStack(*map(NonTensorData, column)) if isinstance(column, list | tuple) else column
+    return fields
+
+
 def _encode_field(column: Any, rows: int, draft: Draft) -> Column:
     if isinstance(column, NonTensorData | NonTensorStack):
         return _encode_values(_values_of(column, rows), draft)
@@ -69,8 +91,11 @@ def _encode_field(column: Any, rows: int, draft: Draft) -> Column:
 def _values_of(column: NonTensorData | NonTensorStack, rows: int) -> list[Any]:
     if isinstance(column, NonTensorStack):
         return column.tolist()
-    # A TensorDict wraps an array of text or objects whole. It has a value for each row, where any other is for all.
+    # A list or an array that is as long as the batch has a value for each row, as in TransferQueue. Any other value is
+    # that of every row.
     whole = column.data
+    if isinstance(whole, list) and len(whole) == rows:
+        return whole
     return list(whole) if isinstance(whole, np.ndarray) and whole.shape[:1] == (rows,) else [whole] * rows
 
 

@@ -14,7 +14,7 @@ from tailrace.queue.default import get_client
 from tailrace.queue.encoding import Draft
 from tailrace.queue.meta import check_permutation, even_slices, merge_extra_info
 from tailrace.queue.twins import twin
-from tailrace.queue.values import plain_metadata
+from tailrace.queue.values import pack_metadata, unpack_metadata
 
 
 @dataclass
@@ -93,15 +93,15 @@ def kv_batch_put(
     """Make or update the keys' rows and merge their tags, in one act."""
     if fields is None and tags is None:
         raise ValueError("a put needs at least one of fields and tags")
-    if isinstance(keys, str) or not keys or len(set(keys)) != len(keys):
+    if isinstance(keys, str) or len(keys) == 0 or len(set(keys)) != len(keys):
         raise ValueError("keys is a list that is not empty, and has no duplicated keys")
-    draft = Draft() if fields is None and data_parser is None else draft_of(fields, data_parser)
+    draft = Draft() if fields is None else draft_of(fields, data_parser)
     for what, given in (("fields", fields), ("tags", tags)):
         if given is not None and len(given) != len(keys):
             raise ValueError(f"the length of {what}, {len(given)}, does not match that of keys, {len(keys)}")
-    commit = messages.Commit(len(keys), partition=partition_id, keys=list(keys), custom_meta=plain_metadata(tags or []))
+    commit = messages.Commit(len(keys), partition=partition_id, keys=list(keys), custom_meta=pack_metadata(tags or []))
     batch = get_client()._session.put(draft, commit, max(0.0, timeout_s))
-    merged = [batch.custom_meta.get(row, {}) for row in range(len(keys))]
+    merged = unpack_metadata([batch.custom_meta.get(row, {}) for row in range(len(keys))])
     return KVBatchMeta(list(keys), merged, partition_id, list(batch.fields))
 
 

@@ -13,7 +13,7 @@ from tensordict import TensorDictBase
 from tailrace.queue.encoding import encode
 from tailrace.queue.layout import Column
 from tailrace.queue.messages import Batch
-from tailrace.queue.values import DTYPES
+from tailrace.queue.values import DTYPES, unpack_metadata
 
 Schema = dict[str, Any]
 """`dtype`, `shape` (of one row), `is_nested`, `is_non_tensor`, and `per_sample_shapes` if it is nested."""
@@ -255,8 +255,8 @@ def from_reply(batch: Batch, partition: str) -> BatchMeta:
     meta._leases = batch.leases or meta._leases
     for row in batch.unready:
         meta.production_status[row] = 0
-    for row, custom_meta in batch.custom_meta.items():
-        meta.custom_meta[row], meta._stored_meta[row] = deepcopy(custom_meta), custom_meta
+    for row, custom_meta in unpack_metadata(batch.custom_meta).items():
+        meta.custom_meta[row], meta._stored_meta[row] = custom_meta, batch.custom_meta[row]
     return meta
 
 
@@ -268,7 +268,8 @@ def schema_of(columns: Sequence[Column]) -> Schema:
             tail = column.tail
             shapes += [(length, *tail) for length in column.lengths] if tail else list(zip(column.lengths))
         else:
-            shapes += [() if column.kind == "scalar" else None] * len(column.lengths)
+            # TransferQueue gives a scalar the shape (1,), though it comes back with none.
+            shapes += [(1,) if column.kind == "scalar" else None] * len(column.lengths)
     kinds, dtypes = {c.kind for c in columns}, {c.dtype for c in columns if c.kind != "absent"}
     nested = "jagged" in kinds or len(set(shapes)) > 1
     return {

@@ -126,7 +126,7 @@ class GRPOGroupNSampler(BaseSampler):
         """What is left of a group that was partly acknowledged counts as a group. Outside a queue there is no partition
         to say where groups begin, and any n consecutive ids are one."""
         size = self.n_samples_per_prompt
-        if partition:
+        if hasattr(partition, "place"):
             for _, run in groupby(rows, lambda row: partition.place(row) // size):
                 if len(group := list(islice(run, size))) == size or all(map(partition.came_back, group)):
                     yield group

@@ -3,8 +3,14 @@
 size (u64) | MessagePack | arrays, each aligned
 """
 
+import importlib
 import math
+import sys
+from collections.abc import Mapping, Sequence, Set
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
 from typing import Any
+from uuid import UUID
 
 import msgspec
 import numpy as np
@@ -18,7 +24,9 @@ DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtyp
 
 _ALIGNMENT = 16
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
-_TUPLE, _TENSOR, _ARRAY, _NUMPY_SCALAR, _OBJECT_ARRAY = range(5)
+_TUPLE, _TENSOR, _ARRAY, _NUMPY_SCALAR, _OBJECT_ARRAY, _SET, _TEXTUAL, _IMAGE = range(8)
+_TEXTUAL_TYPES = {kind.__name__: kind for kind in (date, datetime, time, timedelta, Decimal, UUID)}
+_CELL = 0  # the only extension in metadata
 _ZEROS = np.zeros(64, np.uint8)
 _encode = msgspec.msgpack.Encoder().encode
 
@@ -53,7 +61,7 @@ def encode_value(value: object) -> list[Bytes]:
         return Ext(code, _encode((dtype, shape, start)))
 
     def plain(item: Any) -> object:
-        """msgspec would take sets, dataclasses and more, and silently give back something else."""
+        """msgspec would take dataclasses, enums and more, and silently give back something else."""
         if type(item) in _SCALARS:
             return item
         if isinstance(item, list):
@@ -62,6 +70,12 @@ def encode_value(value: object) -> list[Bytes]:
             return {_key(key): plain(each) for key, each in item.items()}
         if type(item) is tuple:
             return Ext(_TUPLE, _encode(plain(list(item))))
+        if type(item) is set:
+            return Ext(_SET, _encode(plain(list(item))))
+        if type(item) is bytearray:
+            return bytes(item)
+        if type(item) in _TEXTUAL_TYPES.values():
+            return Ext(_TEXTUAL, _encode((type(item).__name__, msgspec.to_builtins(item))))
         if isinstance(item, Tensor):
             return place(_TENSOR, str(item.dtype), tuple(item.shape), tensor_bytes(item))
         if isinstance(item, np.ndarray) and item.dtype == object:
@@ -69,6 +83,11 @@ def encode_value(value: object) -> list[Bytes]:
         if (type(item) is np.ndarray or isinstance(item, np.generic | np.memmap)) and item.dtype.kind in "biufcSUmM":
             array, code = np.asarray(item, order="C"), _NUMPY_SCALAR if isinstance(item, np.generic) else _ARRAY
             return place(code, array.dtype.str, array.shape, array.reshape(-1).view(np.uint8))
+        if (pillow := sys.modules.get("PIL.Image")) and isinstance(item, pillow.Image):
+            pixels = np.frombuffer(item.tobytes(), np.uint8)
+            palette = (item.getpalette(None), item.palette.mode) if item.palette else None
+            info = {key: each for key, each in item.info.items() if type(each) in _SCALARS or key == "transparency"}
+            return Ext(_IMAGE, _encode(plain([item.mode, item.size, pixels, palette, info])))
         raise TypeError(f"a {type(item).__name__} is not a plain value, tensor or array, and nothing here is pickled")
 
     head = _encode(plain(value))
@@ -84,6 +103,12 @@ def decode_value(cell: Bytes) -> Any:
         content = msgspec.msgpack.decode(data, ext_hook=extension)
         if code == _TUPLE:
             return tuple(content)
+        if code == _SET:
+            return set(content)
+        if code == _TEXTUAL:
+            return msgspec.convert(content[1], _TEXTUAL_TYPES[content[0]])
+        if code == _IMAGE:
+            return _image(*content)
         if code == _OBJECT_ARRAY:
             return np.fromiter(content[1], object, len(content[1])).reshape(content[0])
         dtype, shape, start = content
@@ -96,20 +121,36 @@ def decode_value(cell: Bytes) -> Any:
     return msgspec.msgpack.decode(cell.data[8:end], ext_hook=extension)
 
 
-def plain_metadata(value: Any) -> Any:
-    """A copy of tags or custom metadata, which the controller holds, and which may therefore hold no payload."""
+def pack_metadata(value: Any) -> Any:
+    """Returns a copy of tags, custom metadata or a sampling configuration that MessagePack can carry as it is."""
     if type(value) in _SCALARS:
         return value
-    if isinstance(value, dict):
-        return {_key(key): plain_metadata(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain_metadata(each) for each in value]
-    if isinstance(value, np.generic | np.ndarray | Tensor) and value.ndim == 0:
-        return plain_metadata(value.item())
-    raise TypeError(f"a {type(value).__name__} cannot be metadata, which is numbers, text, bytes, lists and dicts")
+    if isinstance(value, Mapping):
+        return {_key(key): pack_metadata(each) for key, each in value.items()}
+    if isinstance(value, np.generic | np.ndarray | Tensor):
+        return Ext(_CELL, np.concatenate(encode_value(value)).tobytes()) if value.ndim else pack_metadata(value.item())
+    if isinstance(value, Sequence | Set) and not isinstance(value, str | bytes | bytearray):
+        return [pack_metadata(each) for each in value]
+    raise TypeError(f"a {type(value).__name__} cannot be metadata, which is numbers, text, arrays, lists and dicts")
+
+
+def unpack_metadata(packed: Any) -> Any:
+    """Returns a copy with the arrays and tensors that `pack_metadata` was given."""
+    return msgspec.msgpack.decode(
+        _encode(packed), ext_hook=lambda _, cell: decode_value(np.frombuffer(cell, np.uint8).copy())
+    )
+
+
+def _image(mode: str, size: tuple[int, int], pixels: Bytes, palette: Any, info: dict[str, Any]) -> object:
+    image = importlib.import_module("PIL.Image").frombytes(mode, size, pixels.data)
+    if palette:
+        image.putpalette(*palette)
+    image.info = info
+    return image
 
 
 def _key(key: object) -> object:
-    if type(key) not in _SCALARS:
+    plain = key.item() if isinstance(key, np.generic) else key
+    if type(plain) not in _SCALARS:
         raise TypeError(f"a {type(key).__name__} cannot be the key of a dict")
-    return key
+    return plain

@@ -19,6 +19,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from tailrace.queue.errors import LeaseLost, RowGone, RowLost, StaleRows, UnitFailed
 
@@ -43,7 +44,16 @@ REFUSALS = (
     RuntimeError,
 )
 _REFUSALS = {kind.__name__: kind for kind in REFUSALS}
-_encode = msgspec.msgpack.Encoder().encode
+
+
+def _plain_scalar(value: object) -> object:
+    """Names and numbers often come out of NumPy arrays."""
+    if isinstance(value, np.generic):
+        return value.item()
+    raise TypeError(f"a {type(value).__name__} is not a name or a number")
+
+
+_encode = msgspec.msgpack.Encoder(enc_hook=_plain_scalar).encode
 
 
 class Reply(msgspec.Struct, array_like=True):

@@ -13,6 +13,7 @@ from tailrace.queue.errors import LeaseLost, RowLost
 from tailrace.queue.layout import Piece
 from tailrace.queue.messages import Batch
 from tailrace.queue.samplers import BUILT_IN, BaseSampler, SequentialSampler
+from tailrace.queue.values import unpack_metadata
 
 
 class Controller:
@@ -58,7 +59,8 @@ class Controller:
         """The sampler's choice of the ready rows, taken on lease or for good; None if the request has to wait."""
         name, task, fields = request.partition, request.task, frozenset(request.fields)
         ready = self.ready(request)
-        if count(ready) < request.min_size and not self.sampler.has_cached_result(name, task, request.config):
+        config = unpack_metadata(request.config) if request.config else {}
+        if count(ready) < request.min_size and not self.sampler.has_cached_result(name, task, config):
             return None
         # A user's sampler may want a list. The built-in ones read no further than they need.
         ids: Any = in_order(ready) if type(self.sampler) in BUILT_IN.values() else list(in_order(ready))
@@ -68,7 +70,7 @@ class Controller:
             "partition": _View(self.table, task),
             "min_size": request.min_size,
         }
-        selected, consumed = self.sampler.sample(ids, request.batch_size, **request.config | context)
+        selected, consumed = self.sampler.sample(ids, request.batch_size, **config | context)
         if not (rows := self.table.find(selected)):
             return None
         taken = self.table.existing(consumed)
@@ -91,7 +93,7 @@ class Controller:
     def undo(self, request: messages.Undo) -> None:
         """A sampler that remembers the batch will give it again, so its rows stay taken."""
         fetch = request.fetch
-        if not self.sampler.has_cached_result(fetch.partition, fetch.task, fetch.config):
+        if not self.sampler.has_cached_result(fetch.partition, fetch.task, unpack_metadata(fetch.config)):
             rows = self.table.existing(request.rows)
             if fetch.lease_s is not None:
                 rows = self.leases.sort(request.rows, request.leases)[0][fetch.task]
@@ -217,7 +219,7 @@ class _View:
         self._rows, self._task = table.rows, task
 
     def get_custom_meta(self, global_indexes: Iterable[int]) -> dict[int, dict[Any, Any]]:
-        return {row: dict(self._rows[row].custom_meta or {}) for row in global_indexes}
+        return unpack_metadata({int(row): self._rows[row].custom_meta or {} for row in global_indexes})
 
     def place(self, global_index: int) -> int:
         """How many rows the partition was given before this one, since it was last empty."""
