@@ -1,4 +1,5 @@
 import json
+import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ from tensordict import TensorDict
 
 import tailrace.queue as tq
 from tailrace.queue import checkpoint
+from tailrace.queue.pool import parse_address
 from tests.queue.common import eventually, jagged, kibibytes, rows, stack, take
 
 
@@ -129,6 +131,36 @@ def test_a_save_that_fails_leaves_the_one_before_and_other_files(client, tmp_pat
     client.clear_partition("p")
     client.clear_partition("q")
     eventually(lambda: client.get_stats()["bytes"] == 0)
+
+
+def test_a_save_deletes_only_what_a_save_wrote(client, tmp_path):
+    fill(client)
+    client.save_checkpoint(tmp_path)
+    (backup := tmp_path / "queue-0123456789abcdef.bin").write_text("mine")
+    if not (child := os.fork()):
+        checkpoint._contents = lambda *_: os._exit(0)  # as a kill in mid-save
+        client.save_checkpoint(tmp_path)
+    os.waitpid(child, 0)
+    assert len(list(tmp_path.glob("*.bin"))) == 3
+    client.load_checkpoint(tmp_path)
+    client.save_checkpoint(tmp_path)
+    current = tmp_path / json.loads((tmp_path / "queue.json").read_text())["file"]
+    assert set(tmp_path.glob("*.bin")) == {backup, current}
+
+
+@pytest.mark.parametrize("content", ['{"jobs": []}', '{"format": 2}'])
+def test_a_save_replaces_no_manifest_that_it_cannot_read(client, tmp_path, content):
+    (tmp_path / "queue.json").write_text(content)
+    with pytest.raises(ValueError, match=r"queue\.json"):
+        client.save_checkpoint(tmp_path)
+    assert (tmp_path / "queue.json").read_text() == content
+
+
+def test_a_checkpoint_holds_no_secret(server, client, tmp_path):
+    fill(client)
+    client.save_checkpoint(tmp_path)
+    secret, saved = parse_address(server.address)[0], b"".join(file.read_bytes() for file in tmp_path.iterdir())
+    assert secret not in saved and secret.hex().encode() not in saved
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,11 @@
     queue-*.bin     the snapshot (MessagePack), and then each block
 
 Replacing queue.json is the one step that makes a save count, so a save that fails leaves the one before it whole.
+While it runs, queue.journal names its data file and the one before, so that the next save can remove what a kill has
+left. No other file is ever deleted.
 """
 
+import contextlib
 import os
 import secrets
 import socket
@@ -18,14 +21,15 @@ import msgspec
 import numpy as np
 from filelock import FileLock
 
-from tailrace.disk import make_durable, reading, require_format
+from tailrace.disk import Damaged, make_durable, reading, require_format
 from tailrace.queue import messages
 from tailrace.queue.backends import BlocksMissing
 from tailrace.queue.layout import Block, Bytes, Size, Span
 from tailrace.queue.session import Session
 
 FORMAT = 1
-_MANIFEST, _LOCK = "queue.json", "queue.lock"
+_MANIFEST, _LOCK, _JOURNAL = "queue.json", "queue.lock", "queue.journal"
+_DataName = Annotated[str, msgspec.Meta(pattern=r"^queue-[0-9a-f]+\.bin$")]
 _READ_BYTES, _READ_SPANS = 64 << 20, 4096
 _PATIENCE_S = 600.0  # a snapshot takes seconds for each million rows
 
@@ -33,7 +37,7 @@ _PATIENCE_S = 600.0  # a snapshot takes seconds for each million rows
 class _Manifest(msgspec.Struct):
     format: int
     metadata: Any
-    file: Annotated[str, msgspec.Meta(pattern=r"^queue-[0-9a-f]+\.bin$")]
+    file: _DataName
     crc32: int
     snapshot_bytes: Size
     blocks: list[tuple[Size, Size]]
@@ -44,20 +48,40 @@ def save(session: Session, path: str | os.PathLike[str], metadata: Any) -> None:
     msgspec.json.encode(metadata)  # refused now, not after the copying
     (folder := Path(path)).mkdir(parents=True, exist_ok=True)
     with FileLock(folder / _LOCK, timeout=_PATIENCE_S):
+        previous = _previous_data(folder)
+        _remove_leftovers(folder)
         target, draft = folder / f"queue-{secrets.token_hex(8)}.bin", folder / f"{_MANIFEST}.partial"
         try:
+            (folder / _JOURNAL).write_bytes(msgspec.json.encode([*previous, target.name]))
             manifest = _write_data(session, target, metadata)
             draft.write_bytes(msgspec.json.encode(manifest))
             make_durable(target)
             make_durable(draft)
-        except BaseException:
-            target.unlink(missing_ok=True)
+            draft.replace(folder / _MANIFEST)
+            make_durable(folder)
+        finally:
             draft.unlink(missing_ok=True)
-            raise
-        draft.replace(folder / _MANIFEST)
-        make_durable(folder)
-        for older in set(folder.glob(f"queue-{'[0-9a-f]' * 16}.bin")) - {target}:
-            older.unlink()
+            _remove_leftovers(folder)
+
+
+def _previous_data(folder: Path) -> list[str]:
+    """Returns the name of the folder's data file, if it has one. A queue.json that may be anyone's is refused."""
+    try:
+        return [_read_manifest(folder).file] if exists(folder) else []
+    except Damaged:
+        raise ValueError(
+            f"{folder / _MANIFEST} is damaged, or is not a queue's checkpoint, and a save would replace it: "
+            "move it away, or save in another folder"
+        ) from None
+
+
+def _remove_leftovers(folder: Path) -> None:
+    if (journal := folder / _JOURNAL).exists():
+        with contextlib.suppress(msgspec.DecodeError):  # a journal that was cut short has no data file yet
+            written = msgspec.json.decode(journal.read_bytes(), type=set[_DataName])
+            for name in written.difference(_previous_data(folder)):
+                (folder / name).unlink(missing_ok=True)
+        journal.unlink()
 
 
 def load(session: Session, path: str | os.PathLike[str]) -> Any:

@@ -194,6 +194,10 @@ class GetStats(Request):
     pass
 
 
+class IsClosing(Request):
+    """Returns whether the server is writing its last checkpoint."""
+
+
 class Save(Request):
     """Returns the size of a snapshot. The payload is that, and then the blocks that this connection now holds."""
 
@@ -205,5 +209,7 @@ class Restore(Request):
 
 
 ControlRequest = (
-    Hello | Join | Reserve | Release | Commit | Fetch | Undo | Settle | Locate | Lose | Browse | LookUp | KeysOf
-) | (Revoke | Tags | Annotate | Check | Status | Reset | Clear | ClearPartition | GetStats | Save | Restore)
+    (Hello | Join | Reserve | Release | Commit | Fetch | Undo | Settle | Locate | Lose | Browse | LookUp | KeysOf)
+    | (Revoke | Tags | Annotate | Check | Status | Reset | Clear | ClearPartition | GetStats)
+    | (IsClosing | Save | Restore)
+)

@@ -34,7 +34,7 @@ MAX_SNAPSHOT_BYTES = 4 << 30
 _ROOM = object()  # the topic of the puts that wait; that of a fetch is its partition
 _FOR_CHECKPOINTS = (
     *(messages.Save, messages.Restore, messages.Reserve, messages.Release),
-    *(messages.Lose, messages.Hello, messages.Join, messages.GetStats),
+    *(messages.Lose, messages.Hello, messages.Join, messages.GetStats, messages.IsClosing),
 )
 _Saved = tuple[snapshot.Snapshot, dict[int, Block]]
 
@@ -179,6 +179,8 @@ class Server:
                 controller.clear_partition(partition)
             case messages.GetStats():
                 return controller.stats(len(self._waiters))
+            case messages.IsClosing():
+                return self._busy_with == "closing"
             case messages.Hello():
                 shared = self._settings.model_dump(exclude={"sampler", "sampler_kwargs"})
                 return shared, self._metrics and self._metrics.endpoint

@@ -43,6 +43,14 @@ class StorageUnit:
             raise ConnectionError(f"the queue could not reach {self.name.partition('/')[0]}, and has given it up")
         return True
 
+    def _needed(self, by_a_save: bool) -> bool:
+        """Whether it holds rows of a running queue; with `by_a_save`, of one that is writing its last checkpoint."""
+        try:
+            holds_rows = self._control.call(messages.GetStats(), messages.Stats)["units"].get(self.name)
+            return bool(holds_rows) and (not by_a_save or self._control.call(messages.IsClosing(), bool))
+        except (ConnectionError, PermissionError):
+            return False
+
     def close(self) -> None:
         self._control.close()
         if self._pid == os.getpid():  # a forked child shares the sockets, and would shut them for its parent
