@@ -31,8 +31,46 @@ def test_validation_by_source():
     metrics = validation_metrics(
         [sample("a", answer(1)), sample("a", answer(0)), sample("b", answer(1)), sample("b", answer(None))]
     )
-    assert metrics["val/score"] == pytest.approx(2 / 3)
-    assert (metrics["val/a/score"], metrics["val/b/score"], metrics["val/missing"]) == (0.5, 1, 1)
+    assert metrics["val/score"] == 0.5
+    assert (metrics["val/a/score"], metrics["val/b/score"], metrics["val/missing"]) == (0.5, 0.5, 1)
+
+
+@pytest.mark.parametrize(("wrong", "mean"), [(0, 0.1), (-1, -0.8), (0.5, 0.15)])
+def test_an_unscored_validation_response_counts_as_zero_or_the_lowest_score(wrong, mean):
+    answers = [answer(1, score=1, acc=1), answer(wrong, score=wrong, acc=0), *[answer(None)] * 8]
+    metrics = validation_metrics([sample("a", one) for one in answers], problems=range(10))
+    assert (metrics["val/score"], metrics["val/missing"]) == (pytest.approx(mean), 8)
+    assert [metrics[key] for key in ("val/acc", "val/a/mean@1", "val/a/pass@1")] == [0.1] * 3
+
+
+def test_a_validation_with_no_score_at_all():
+    samples = [sample("a", answer(None)), sample("b", answer(None))]
+    metrics = validation_metrics(samples, problems="xy")
+    assert [metrics[key] for key in ("val/score", "val/a/score", "val/b/mean@1", "val/b/pass@1")] == [0] * 4
+    assert validation_metrics(samples, rewarded=False, problems="xy") == {
+        "val/score": None,
+        "val/prompts": 2,
+        "val/missing": 0,
+        "val/truncated": 0,
+    }
+
+
+def test_an_unscored_response_does_not_count_in_the_extras_of_another_source():
+    samples = [sample("code", answer(1, acc=1, tests=8)), sample("maths", answer(1, acc=1), answer(None))]
+    metrics = validation_metrics([*samples, sample("down", answer(None))])
+    assert (metrics["val/acc"], metrics["val/tests"]) == (0.5, 4)
+    assert validation_metrics(samples)["val/tests"] == 8
+
+
+def test_extras_named_like_our_own_metrics_are_kept_beside_them():
+    names = ["mean", "std", "errors", "timeouts", "prompts", "missing", "truncated", "kl", "a/score", "extra/mean"]
+    extras = {name: 10.0 + place for place, name in enumerate(names)}
+    samples = [sample("a", answer(1, **extras)), sample("b", answer(1, **extras))]
+    step, validation = step_metrics(5, samples), validation_metrics(samples)
+    assert (step["reward/mean"], step["reward/extra/extra/mean"], step["reward/extra/errors"]) == (1, 10, 12)
+    assert (validation["val/prompts"], validation["val/extra/prompts"], validation["val/mean"]) == (2, 14, 10)
+    assert not {"reward/errors", "reward/timeouts", "val/kl"} & {*step, *validation}
+    assert set(extras.values()) <= set(step.values()) & set(validation.values())
 
 
 def test_an_all_wrong_group_has_no_signal_however_its_reward_is_shaped():

@@ -1,5 +1,6 @@
 from fractions import Fraction
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -173,15 +174,44 @@ def test_a_degenerate_answer_is_scored(piece):
             assert not matches(scorer, form.format(piece * repeats + "x"), "123")
 
 
-@settings(deadline=None)
+@settings(deadline=None, derandomize=True)
 @given(st.fractions(), st.fractions())
 def test_fractions_match_exactly_when_equal(a: Fraction, b: Fraction):
     answer = rf"\boxed{{\frac{{{a.numerator * 3}}}{{{a.denominator * 3}}}}}"
     assert (boxed(answer, str(a)), boxed(answer, str(b))) == (1, a == b)
 
 
-@settings(deadline=None)
+@settings(deadline=None, derandomize=True)
 @given(st.lists(st.sampled_from([*"019.,/-e^{}$= \n", "\\frac", "\\boxed{", "####", "Answer:"])).map("".join))
 def test_no_answer_makes_a_scorer_raise(answer):
     for scorer in SCORERS.values():
         assert to_score(scorer(answer, "1")).value in (-1, 0, 1)
+
+
+@pytest.mark.parametrize(
+    "heading",
+    ["{}. Sell", "**{}. Sell**", "{}) sell them", "{}: Sell", "{} Sell", "{}.1 Sell", "{}. 3 hens", "Step {}"],
+)
+def test_a_markdown_heading_is_not_an_answer(heading):
+    steps = "".join(f"#### {heading.format(number)}\nShe goes on.\n" for number in (1, 2))
+    assert [default(f"{steps}She earns 18 dollars", truth) for truth in (2, 18)] == [0, 1]
+    assert (gsm8k(f"{steps}She earns 18 dollars", 2), gsm8k(f"#### 18\n{steps}", 18)) == (0, 1)
+
+
+def test_a_heading_does_not_hide_a_stated_answer():
+    assert exact("#### Geography\nIt is on the Seine.\nAnswer: Paris", "Paris") == 1
+    assert gsm8k("So she earns #### 18. Well done", 18) == gsm8k("#### 18 Dollars", 18) == 1
+
+
+@pytest.mark.parametrize("scorer", SCORERS)
+def test_any_answer_of_a_list_is_right(scorer):
+    response = "Answer: \\boxed{18}\n#### 18"
+    truths = [["18"], [7, 18], ("eighteen", "18"), np.array([18]), np.int64(18), ["7", "8"]]
+    assert [matches(scorer, response, truth) for truth in truths] == [True] * 5 + [False]
+    for truth in ([], [None], [["18"]], {"target": "18"}):
+        with pytest.raises(TypeError, match="a list of them"):
+            SCORERS[scorer](response, truth)
+
+
+def test_a_list_may_mix_words_and_numbers():
+    assert [default(response, [18, "eighteen"]) for response in ("Eighteen.", "It is 18", "ten")] == [1, 1, 0]

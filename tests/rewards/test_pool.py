@@ -6,14 +6,18 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from tailrace.errors import RunError
 from tailrace.rewards import Case, Score, ScoringPool
+from tailrace.rewards.process import ScoringProcess
 
-TIMEOUT, ERROR = Score(None, {}, "timeout"), Score(None, {}, "error")
+ERROR = Score(None, {}, "error")
+TIMEOUT, CRASH = Score(None, {}, "timeout", brought_down=True), Score(None, {}, "error", brought_down=True)
 
 
 def case(answer, **extra_info):
@@ -43,11 +47,40 @@ def has_ended(pid):
         return True
 
 
+@pytest.fixture
+def clock(monkeypatch):
+    """The pool's clock moves only when the test says so, and so no healthy case is ever late."""
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+
+    def advance(pool, seconds):
+        clock.now += seconds
+        pool._ring()
+
+    clock.advance = advance
+    for module in ("pool", "process"):
+        monkeypatch.setattr(f"tailrace.rewards.{module}.time", clock)
+    return clock
+
+
+def time_out_each_freeze(function, answers, clock, marks):
+    with ScoringPool(function, {}, processes=1, timeout_s=100) as pool:
+        futures = [pool.submit(case(answer, marks=str(marks))) for answer in answers]
+
+        def done():
+            for mark in marks.glob("frozen-*"):
+                mark.unlink()
+                clock.advance(pool, 102)
+            return all(future.done() for future in futures)
+
+        wait_until(done)
+        return [future.result() for future in futures]
+
+
 @pytest.fixture(params=["sync", "async"])
 def moody(request):
     """A function that does as the answer says. It is local, so it travels by value."""
 
-    def function(solution_str):
+    def function(solution_str, extra_info):
         match solution_str:
             case "raise":
                 raise KeyError("no such key")
@@ -56,12 +89,13 @@ def moody(request):
             case "crash":
                 os._exit(7)
             case "freeze":
+                (Path(extra_info["marks"]) / f"frozen-{os.getpid()}").touch()
                 ctypes.PyDLL(None).sleep(600)  # keeps the GIL
         return None if solution_str == "none" else float(solution_str)
 
-    async def coroutine(solution_str):
-        await asyncio.sleep(0.1 if solution_str[0].isdigit() else 0.01)
-        return function(solution_str)
+    async def coroutine(solution_str, extra_info):
+        await asyncio.sleep(0)
+        return function(solution_str, extra_info)
 
     return function if request.param == "sync" else coroutine
 
@@ -102,7 +136,10 @@ def test_a_lambda_may_return_a_coroutine():
 
 def test_processes_are_light_and_start_only_when_needed():
     def function():
-        return {"score": os.getpid(), "heavy": any(name in sys.modules for name in ("torch", "transformers", "numpy"))}
+        return {
+            "score": os.getpid(),
+            "heavy": any(name in sys.modules for name in ("torch", "transformers", "numpy", "sympy")),
+        }
 
     before = set(psutil.Process().children())
     with ScoringPool(function, {}, processes=4, timeout_s=60) as pool:
@@ -135,37 +172,93 @@ def test_async_functions_share_a_process():
     assert run(Meeting(), range(50)) == [scored(50)] * 50
 
 
-def test_importing_and_queueing_do_not_count_against_the_time_limit(tmp_path):
-    (tmp_path / "slow.py").write_text("import time\ntime.sleep(1.2)\ndef f(): return time.sleep(0.1) or 1")
-    assert run(f"{tmp_path}/slow.py:f", range(12), timeout_s=1) == [scored(1)] * 12
+def test_importing_and_queueing_do_not_count_against_the_time_limit(tmp_path, clock):
+    (tmp_path / "slow.py").write_text(
+        "import pathlib, time\n"
+        "def f(solution_str):\n"
+        "    gate = pathlib.Path(__file__).with_name(solution_str)\n"
+        "    gate.touch()\n"
+        "    while gate.exists(): time.sleep(0.01)\n"
+        "    return 1\n"
+        "f('import')"
+    )
+    with ScoringPool(f"{tmp_path}/slow.py:f", {}, processes=1, timeout_s=10) as pool:
+        futures = [pool.submit(case(n)) for n in range(3)]
+        for name, seconds in [("import", 100), ("0", 9), ("1", 9), ("2", 9)]:
+            wait_until((tmp_path / name).exists)
+            clock.advance(pool, seconds)
+            (tmp_path / name).unlink()
+        assert [future.result(60) for future in futures] == [scored(1)] * 3
 
 
-def test_a_frozen_case_times_out_and_no_other(moody):
-    assert run(moody, [1, "freeze", 2], timeout_s=1) == [scored(1), TIMEOUT, scored(2)]
+def test_starting_the_algebra_does_not_count_against_the_time_limit(clock, monkeypatch):
+    set_clock, stops = ScoringProcess.set_clock, []
+
+    def with_a_slow_start(process, running):
+        set_clock(process, running=running)
+        stops.append(running)
+        clock.now += 0 if running else 200
+
+    monkeypatch.setattr(ScoringProcess, "set_clock", with_a_slow_start)
+    assert run("boxed", [r"\boxed{17}"]) == [scored(0)]
+    assert stops == []
+    assert run("boxed", [r"\boxed{\sqrt{324}}", r"\boxed{\sqrt{325}}"]) == [scored(1), scored(0)]
+    assert stops == [False, True]
 
 
-def test_a_frozen_process_that_reads_no_more_cannot_block_the_pool():
-    async def function(solution_str):
-        return ctypes.PyDLL(None).sleep(600) if solution_str == "freeze" else len(solution_str)
+def test_an_answer_that_defeats_the_algebra_is_wrong_and_not_missing(clock):
+    assert run("boxed", [r"\boxed{9^{9^{9^{9}}}}", r"\boxed{18}"], timeout_s=0.2) == [scored(0), scored(1)]
 
-    assert run(function, ["freeze", *["x" * 10**6] * 3], timeout_s=0.5) == [TIMEOUT, *[scored(10**6)] * 3]
+    def limit():
+        from tailrace.rewards.algebra import checker
+
+        return checker.time_limit_s
+
+    assert run(limit, [1], timeout_s=0.2) == [scored(0.1)]
+
+
+def test_a_frozen_case_times_out_and_no_other(moody, clock, tmp_path):
+    assert time_out_each_freeze(moody, [1, "freeze", 2], clock, tmp_path) == [scored(1), TIMEOUT, scored(2)]
+
+
+def test_a_frozen_process_that_reads_no_more_cannot_block_the_pool(clock, tmp_path):
+    async def function(solution_str, extra_info):
+        if solution_str == "freeze":
+            (Path(extra_info["marks"]) / f"frozen-{os.getpid()}").touch()
+            ctypes.PyDLL(None).sleep(600)
+        return len(solution_str)
+
+    scores = time_out_each_freeze(function, ["freeze", *["x" * 10**6] * 3], clock, tmp_path)
+    assert scores == [TIMEOUT, *[scored(10**6)] * 3]
 
 
 def test_waiting_cases_time_out_together_and_their_process_is_replaced():
+    waiting = []
+
     async def function(solution_str):
-        await asyncio.sleep(float(solution_str))
+        if solution_str == "wait":
+            waiting.append(solution_str)
+            await asyncio.Future()
+        while solution_str == "last" and len(waiting) < 60:
+            await asyncio.sleep(0.01)
+        if solution_str == "last":  # once this case is done, the event loop's clock jumps past the others' limit
+            loop = asyncio.get_running_loop()
+            loop.call_later(0.01, setattr, loop, "time", lambda: time.monotonic() + 1000)
         return os.getpid()
 
-    with ScoringPool(function, {}, processes=1, timeout_s=1) as pool:
-        *slow, quick = [pool.submit(case(seconds)) for seconds in [600] * 60 + [0]]
-        assert [future.result(30) for future in slow] == [TIMEOUT] * 60
+    with ScoringPool(function, {}, processes=1, timeout_s=600) as pool:
+        *slow, quick = [pool.submit(case(answer)) for answer in ["wait"] * 60 + ["last"]]
+        assert [future.result(60) for future in slow] == [TIMEOUT] * 60
         assert has_ended(int(quick.result().value))
-        assert pool.submit(case(0)).result(60).value not in (None, quick.result().value)
+        assert pool.submit(case("next")).result(60).value not in (None, quick.result().value)
 
 
 def test_occasional_failures_are_missing_scores_with_one_warning(moody, caplog):
-    scores = run(moody, ["raise", 1, "nan", "crash", "exit", 2, "none"])
-    assert scores == [ERROR, scored(1), ERROR, ERROR, ERROR, scored(2), Score(None, {}, None)]
+    with ScoringPool(moody, {}, processes=1, timeout_s=60) as pool:
+        first = [pool.submit(case(answer)) for answer in ["raise", 1]]
+        scores = [future.result(60) for future in first]
+        scores += [pool.submit(case(answer)).result(60) for answer in ["nan", "crash", "exit", 2, "none"]]
+    assert scores == [ERROR, scored(1), ERROR, CRASH, CRASH, scored(2), Score(None, {}, None)]
     assert len(caplog.records) == 2
     assert "KeyError: 'no such key'" in caplog.text
     assert "It returned None" in caplog.text
@@ -215,13 +308,14 @@ def stuck_pids(path):
 
 
 @pytest.mark.parametrize("end", ["timeout", "close"])
-def test_a_stuck_function_and_its_subprocess_are_killed(tmp_path, end):
+def test_a_stuck_function_and_its_subprocess_are_killed(tmp_path, clock, end):
     (tmp_path / "stuck.py").write_text(STUCK)
     descriptors = psutil.Process().num_fds()
-    with ScoringPool(str(tmp_path / "stuck.py"), {}, processes=1, timeout_s=1 if end == "timeout" else 600) as pool:
+    with ScoringPool(str(tmp_path / "stuck.py"), {}, processes=1, timeout_s=100) as pool:
         future = pool.submit(case(1, pids=str(tmp_path / "pids")))
         pids = stuck_pids(tmp_path / "pids")
         if end == "timeout":
+            clock.advance(pool, 101)
             assert future.result(60) == TIMEOUT
         else:
             pool.close()

@@ -1,13 +1,16 @@
 """Groups as people read them, and the metrics that follow from them."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from math import comb
 from statistics import fmean, pstdev
 from typing import Any, Literal
 
 import msgspec
 from msgspec.structs import replace
+
+_STEP_NAMES = ("mean", "std", "errors", "timeouts")
+_VALIDATION_NAMES = ("prompts", "missing", "truncated", "kl")
 
 
 class Episode(msgspec.Struct):
@@ -37,15 +40,19 @@ class SampleAnswer(msgspec.Struct):
     reward: float | None = None
     extras: dict[str, float] = {}
     problem: str | None = None
-    """Why the reward is missing: "timeout" or "error"."""
+    """Why the scorer gave no score: "timeout" or "error"."""
     episode: Episode | None = None
     spans: list[tuple[int | None, int]] = []
     """The text as runs of (version, number of characters). What a tool or the environment wrote has no version."""
+    imputed: bool = False
+    """Whether it has no score, and `reward.missing` gave it its reward."""
 
     @property
     def accuracy(self) -> float | None:
         """As the scorer reports it, since a shaped reward can differ among answers that are all wrong."""
-        return None if self.reward is None else self.extras.get("acc", self.extras.get("score", self.reward))
+        if self.reward is None or self.imputed:
+            return None
+        return self.extras.get("acc", self.extras.get("score", self.reward))
 
 
 class Sample(msgspec.Struct):
@@ -63,8 +70,12 @@ class Sample(msgspec.Struct):
         return [version for answer in self.answers for version, _ in answer.versions]
 
     def has_signal(self) -> bool:
-        """Whether some answers are more right than others."""
-        return len({answer.accuracy for answer in self.answers} - {None}) > 1
+        """Whether some responses are more right than others, or `reward.missing` has set one apart from the rest."""
+        if len({answer.accuracy for answer in self.answers} - {None}) > 1:
+            return True
+        scores = [answer.reward for answer in self.answers if answer.reward is not None and not answer.imputed]
+        imputed = [answer.reward for answer in self.answers if answer.reward is not None and answer.imputed]
+        return bool(scores) and any(not min(scores) <= reward <= max(scores) for reward in imputed)
 
     def without_text(self) -> "Sample":
         """All that the metrics and the trainers need, which is small whatever the answers' length."""
@@ -86,7 +97,7 @@ def step_metrics(step: int, samples: Sequence[Sample]) -> dict[str, int | float 
     rewards = [answer.reward for answer in answers if answer.reward is not None]
     lags = [(step - 1 - version, tokens) for answer in answers for version, tokens in answer.versions]
     return {
-        **_extras("reward", answers),
+        **_beside("reward", _step_extras(answers), taken=_STEP_NAMES),
         "reward/mean": fmean(rewards) if rewards else None,
         "reward/std": pstdev(rewards) if rewards else None,
         **_episodes([answer.episode for answer in answers if answer.episode]),
@@ -102,34 +113,61 @@ def step_metrics(step: int, samples: Sequence[Sample]) -> dict[str, int | float 
 def validation_metrics(
     samples: Sequence[Sample], *, rewarded: bool = True, problems: Sequence[Hashable] = ()
 ) -> dict[str, int | float | None]:
-    """`problems` has for each sample a key, equal for rows that pose the same one. It turns on mean@k and pass@k."""
-    by_source: dict[str, list[float]] = defaultdict(list)
-    for sample in samples:
-        by_source[sample.data_source] += [answer.reward for answer in sample.answers if answer.reward is not None]
+    """An unscored response counts in every mean as 0, or as the lowest value of the others if that is less.
+
+    `problems` has for each sample a key, equal for rows that pose the same one. It turns on mean@k and pass@k.
+    """
     answers = [answer for sample in samples for answer in sample.answers]
-    rewards = [answer.reward for answer in answers if answer.reward is not None]
-    return {
-        **_extras("val", answers),
-        **{f"val/{source}/score": fmean(r) for source, r in by_source.items() if r and len(by_source) > 1},
-        **(_at_k(samples, problems) if problems else {}),
-        "val/score": fmean(rewards) if rewards else None,
+    metrics: dict[str, int | float | None] = {
+        "val/score": None,
         "val/prompts": len(samples),
-        "val/missing": len(answers) - len(rewards) if rewarded else 0,
+        "val/missing": sum(answer.reward is None for answer in answers) if rewarded else 0,
         "val/truncated": fmean(answer.truncated for answer in answers),
     }
+    if not rewarded:
+        return metrics
+    floor = _floor(answer.reward for answer in answers)
+    by_source: dict[str, list[float]] = defaultdict(list)
+    for sample in samples:
+        by_source[sample.data_source] += [floor if a.reward is None else a.reward for a in sample.answers]
+    metrics["val/score"] = fmean(reward for rewards in by_source.values() for reward in rewards)
+    if len(by_source) > 1:
+        metrics |= {f"val/{source}/score": fmean(rewards) for source, rewards in by_source.items()}
+    if problems:
+        metrics |= _at_k(samples, problems)
+    taken = [*_VALIDATION_NAMES, *(key.removeprefix("val/") for key in metrics)]
+    return {**_beside("val", _validation_extras(samples), taken=taken), **metrics}
+
+
+def renamed_extras(extras: Mapping[str, float], taken: Collection[str]) -> dict[str, float]:
+    """Return a scorer's extras, with `extra/` before each name that one of our own metrics has."""
+    renamed = {}
+    for name, value in extras.items():
+        free = name
+        while free in taken or (free != name and free in extras):
+            free = f"extra/{free}"
+        renamed[free] = value
+    return renamed
+
+
+def _beside(prefix: str, extras: Mapping[str, float], taken: Collection[str]) -> dict[str, float]:
+    return {f"{prefix}/{name}": value for name, value in renamed_extras(extras, taken).items()}
+
+
+def _floor(values: Iterable[float | None]) -> float:
+    return min([0.0, *(value for value in values if value is not None)])
 
 
 def _at_k(samples: Sequence[Sample], keys: Sequence[Hashable]) -> dict[str, float]:
-    sources: dict[str, dict[Hashable, list[float | None]]] = defaultdict(lambda: defaultdict(list))
+    floor = _floor(answer.accuracy for sample in samples for answer in sample.answers)
+    sources: dict[str, dict[Hashable, list[float]]] = defaultdict(lambda: defaultdict(list))
     for sample, key in zip(samples, keys, strict=True):
-        sources[sample.data_source][key] += [answer.accuracy for answer in sample.answers]
+        sources[sample.data_source][key] += [floor if a.accuracy is None else a.accuracy for a in sample.answers]
     metrics = {}
     for source, problems in sources.items():
         k = min(map(len, problems.values()))
-        scored = [[accuracy for accuracy in tries if accuracy is not None] for tries in problems.values()]
-        if any(scored):
-            metrics[f"val/{source}/mean@{k}"] = fmean(fmean(tries) for tries in scored if tries)
-        if any(scored) and {accuracy for tries in scored for accuracy in tries} <= {-1, 0, 1}:
+        metrics[f"val/{source}/mean@{k}"] = fmean(map(fmean, problems.values()))
+        if {accuracy for tries in problems.values() for accuracy in tries} <= {-1, 0, 1}:
             # The chance that k of a problem's tries, drawn without replacement, are not all wrong.
             counts = [(len(tries), sum(accuracy != 1 for accuracy in tries)) for tries in problems.values()]
             metrics[f"val/{source}/pass@{k}"] = fmean(1 - comb(wrong, k) / comb(total, k) for total, wrong in counts)
@@ -143,9 +181,25 @@ def _episodes(episodes: Sequence[Episode]) -> dict[str, float]:
     return {"turns/mean": fmean(len(episode.turns) for episode in episodes), **counts}
 
 
-def _extras(prefix: str, answers: Sequence[SampleAnswer]) -> dict[str, float]:
+def _step_extras(answers: Sequence[SampleAnswer]) -> dict[str, float]:
     values: dict[str, list[float]] = defaultdict(list)
     for answer in answers:
         for name, value in answer.extras.items():
             values[name].append(value)
-    return {f"{prefix}/{name}": fmean(found) for name, found in values.items()}
+    return {name: fmean(found) for name, found in values.items()}
+
+
+def _validation_extras(samples: Sequence[Sample]) -> dict[str, float]:
+    """An unscored response counts in the extras of its own source, or in all if its source has no score at all."""
+    responses = [(sample.data_source, answer) for sample in samples for answer in sample.answers]
+    scored = [(source, answer) for source, answer in responses if answer.reward is not None]
+    unscored = [(source, answer) for source, answer in responses if answer.reward is None]
+    scored_sources = {source for source, _ in scored}
+    means = {}
+    # The extra named `score` is the reward, which val/score already has.
+    for name in dict.fromkeys(name for _, answer in responses for name in answer.extras if name != "score"):
+        values = [answer.extras[name] for _, answer in responses if name in answer.extras]
+        without = scored_sources - {source for source, answer in scored if name in answer.extras}
+        lacking = sum(source not in without and name not in answer.extras for source, answer in unscored)
+        means[name] = fmean(values + [_floor(values)] * lacking)
+    return means

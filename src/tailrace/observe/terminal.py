@@ -1,13 +1,17 @@
 """The terminal view: a live panel on a terminal, and plain lines anywhere else."""
 
+import contextlib
+import errno
 import logging
 import os
 import re
+import sys
 import time
 from collections import deque
 from collections.abc import Mapping
 from datetime import timedelta
-from typing import Any, Self
+from pathlib import Path
+from typing import Any, Self, TextIO, cast
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -36,11 +40,38 @@ def _shown(forms: Mapping[str, str], metrics: Mapping[str, Any]) -> list[str]:
     return [form.format(metrics[key]) for key, form in forms.items() if metrics.get(key) is not None]
 
 
-class _Console(Console):
-    def on_broken_pipe(self) -> None:
-        """Ctrl-C ends a `| tee` first. The run must go on without its reader, and save."""
-        self.quiet = True
-        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+class _Output:
+    """A stream that drops what it cannot write. A run must go on without its reader, and save."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        try:
+            self._stream.write(text)
+        except OSError as error:
+            self._drop(error)
+        return len(text)
+
+    def flush(self) -> None:
+        try:
+            self._stream.flush()
+        except OSError as error:
+            self._drop(error)
+
+    def _drop(self, error: OSError) -> None:
+        """Empty the buffer, or Python's own flush at exit fails. A pipe or a terminal that has gone stays away."""
+        with contextlib.suppress(OSError), Path(os.devnull).open("wb") as nowhere:
+            descriptor = self._stream.fileno()
+            original = os.dup(descriptor)
+            os.dup2(nowhere.fileno(), descriptor)
+            self._stream.flush()
+            if error.errno not in (errno.EPIPE, errno.EIO):
+                os.dup2(original, descriptor)
+            os.close(original)
 
 
 class TerminalView(logging.Handler):
@@ -48,7 +79,9 @@ class TerminalView(logging.Handler):
 
     def __init__(self, console: Console | None = None) -> None:
         super().__init__()
-        self._console = console or _Console(highlight=False)
+        self._console = console or Console(
+            file=cast(TextIO, _Output(sys.stdout)) if sys.stdout else None, highlight=False
+        )
         self._live = Live(console=self._console, auto_refresh=False) if self._console.is_interactive else None
         self._step = self._last_step = 0
         self._figures = ""
@@ -89,7 +122,10 @@ class TerminalView(logging.Handler):
 
     def validation(self, step: int, metrics: Mapping[str, Any]) -> None:
         figures = ", ".join(_shown(_VALIDATION, metrics)) or "score missing"
-        self.say(f"validation at step {step}: {figures} on {metrics['val/prompts']} prompts")
+        line = f"validation at step {step}: {figures} on {metrics['val/prompts']} prompts"
+        if missing := metrics.get("val/missing"):
+            line += f"; {missing} {'response' if missing == 1 else 'responses'} had no score, and counted as wrong"
+        self.say(line)
 
     def refresh(self, activities: Mapping[str, str]) -> None:
         if self._live and time.monotonic() - self._drawn_at > 0.5:

@@ -1,53 +1,90 @@
-"""The built-in scorers. Each is an ordinary reward function."""
+"""The built-in scorers. Each is an ordinary reward function, and may be called from any thread.
+
+Each reads only what follows the model's thoughts. A ground truth is text, a number, or a list of accepted answers.
+"""
 
 import re
 from collections.abc import Callable
+from numbers import Number
 from typing import Any
 
 from tailrace.errors import InputError
-from tailrace.rewards.extract import answer_line, hashed_line, hashed_number, last_box, last_number
-from tailrace.rewards.maths import number, same, tidy
+from tailrace.rewards.compare import any_same
+from tailrace.rewards.extract import (
+    answer_line,
+    hashed_line,
+    hashed_number,
+    last_box,
+    last_boxes,
+    last_formula,
+    last_number,
+    stated_answer,
+)
+from tailrace.rewards.notation import read
+from tailrace.rewards.thoughts import after_thoughts
+
+_MOST_READ = 250_000  # characters at the end of a response, which bounds the time that searching takes
+
+Pair = tuple[str | None, str]
 
 
 def gsm8k(solution_str: str, ground_truth: Any) -> float:
-    """1 if the last `#### number` is right."""
-    return float(same(hashed_number(solution_str), _truth(ground_truth)))
+    """Return 1 if the last `#### number` is right, and otherwise 0."""
+    answer = hashed_number(_said(solution_str))
+    return float(any_same((answer, truth) for truth in _truths(ground_truth)))
 
 
 def math_dapo(solution_str: str, ground_truth: Any) -> dict[str, Any]:
-    """+1 if the last `Answer:` line, or failing that the last box, is right; otherwise -1."""
-    answer = answer_line(solution_str) or last_box(solution_str) or ""
-    if len(spans := re.findall(r"(?<!\\)\$([^$]+)\$", answer)) == 1:
-        answer = spans[0]
-    right = same(answer, _truth(ground_truth))
-    return {"score": 1.0 if right else -1.0, "acc": right, "pred": tidy(answer)}
+    """Return a `score` of 1 if the last `Answer:` line, or failing that the last box, is right, and otherwise -1.
+
+    `acc` says whether it is right, and `pred` is the answer that was read.
+    """
+    said = _said(solution_str)
+    answer = answer_line(said) or last_box(said) or ""
+    right = any_same((_whole_list(answer, said, truth), truth) for truth in _truths(ground_truth))
+    return {"score": 1.0 if right else -1.0, "acc": right, "pred": read(answer).compact}
 
 
 def boxed(solution_str: str, ground_truth: Any) -> float:
-    r"""1 if the last `\boxed{}` is right."""
-    return float(same(last_box(solution_str), _truth(ground_truth)))
+    r"""Return 1 if the last `\boxed{}` is right, and otherwise 0."""
+    said = _said(solution_str)
+    answer = last_box(said)
+    return float(any_same((_whole_list(answer, said, truth), truth) for truth in _truths(ground_truth)))
 
 
 def numeric(solution_str: str, ground_truth: Any) -> float:
-    """1 if the last box is right, or failing that the last `#### number`, or failing that the last number."""
-    truth = _truth(ground_truth)
-    if number(truth) is None:
-        raise ValueError(f"the numeric scorer needs a number as the ground truth, not {truth!r}")
-    return float(same(last_box(solution_str) or hashed_number(solution_str) or last_number(solution_str), truth))
+    """Return 1 if the marked final answer, or failing that the last number, is right, and otherwise 0."""
+    truths = _truths(ground_truth)
+    numbers = [truth for truth in truths if read(truth).number is not None]
+    if not numbers:
+        raise ValueError(f"the numeric scorer needs a number as the ground truth, not {truths[0]!r}")
+    answer = _final_number(_said(solution_str))
+    return float(any_same((answer, truth) for truth in numbers))
 
 
 def exact(solution_str: str, ground_truth: Any) -> float:
-    """1 if the whole answer, or its marked final answer, is the truth, but for case, spacing, bold and a full stop."""
-    truth = _words(_truth(ground_truth))
-    marked = last_box(solution_str) or hashed_line(solution_str) or answer_line(solution_str) or ""
-    return float(truth != "" and truth in (_words(solution_str), _words(marked)))
+    """Return 1 if the response, or its marked final answer, is the ground truth word for word, and otherwise 0."""
+    return float(_same_words(_said(solution_str), _truths(ground_truth)))
 
 
 def default(solution_str: str, ground_truth: Any) -> float:
-    """`numeric` if the truth is a number, else `exact` or `boxed`."""
-    if number(_truth(ground_truth)) is not None:
-        return numeric(solution_str, ground_truth)
-    return exact(solution_str, ground_truth) or boxed(solution_str, ground_truth)
+    """Score as `numeric` does if the ground truth is a number. Otherwise accept the same words or the same formula."""
+    said = _said(solution_str)
+    pairs: list[Pair] = []
+    others = []
+    for truth in _truths(ground_truth):
+        if read(truth).number is None:
+            others.append(truth)
+        else:
+            pairs.append((pairs[0][0] if pairs else _final_number(said), truth))
+    if others:
+        if _same_words(said, others):
+            return 1.0
+        marked = _marked(said)
+        for truth in others:
+            answers = [_whole_list(marked, said, truth)] if marked else _unmarked(said, truth)
+            pairs += [(answer, truth) for answer in answers]
+    return float(any_same(pairs))
 
 
 SCORERS: dict[str, Callable[..., Any]] = {f.__name__: f for f in (gsm8k, math_dapo, boxed, numeric, exact, default)}
@@ -78,13 +115,61 @@ def by_source(data_source: str, solution_str: str, ground_truth: Any) -> Any:
     return scorer_for(data_source)(solution_str, ground_truth)
 
 
-def _truth(ground_truth: Any) -> str:
-    """The ground truth as text. Of a worked solution, only the final answer."""
-    if not isinstance(ground_truth, str | int | float):
-        raise TypeError(f"a built-in scorer needs text or a number as the ground truth, not {ground_truth!r}")
-    text = str(ground_truth)
-    return last_box(text) or hashed_line(text) or text
+def _said(solution_str: str) -> str:
+    return after_thoughts(solution_str)[-_MOST_READ:]
+
+
+def _truths(ground_truth: Any) -> list[str]:
+    """The accepted answers as text. Of a worked solution, only the final answer counts."""
+    given = ground_truth.tolist() if hasattr(ground_truth, "tolist") else ground_truth
+    accepted = given if isinstance(given, list | tuple) else [given]
+    if not accepted or not all(isinstance(truth, str | Number) for truth in accepted):
+        raise TypeError(
+            f"a built-in scorer needs text, a number or a list of them as the ground truth, not {ground_truth!r}"
+        )
+    return [last_boxes(text) or hashed_line(text) or text for text in map(str, accepted)]
+
+
+def _final_number(said: str) -> str | None:
+    answer = last_box(said) or hashed_number(said)
+    if answer is None:
+        stated = stated_answer(said)
+        if stated and ("<answer>" in said or read(stated, any_noun=True).number is not None):
+            return last_number(stated)
+        return last_number(said)
+    # Copying "17 * 23" from the question must not earn the reward for working it out.
+    undone = re.fullmatch(r"(?:[-+*/0-9.,() ]|\\times|\\cdot|\\div)+", latex := read(answer).latex)
+    return None if undone and re.search(r"[0-9)] ?[-+*\\]", latex) else answer
+
+
+def _marked(said: str) -> str | None:
+    """A `####` with a stated answer after it is a heading."""
+    after_hashes = said.rpartition("####")[2]
+    return last_box(said) or stated_answer(after_hashes) or hashed_line(said) or stated_answer(said)
+
+
+def _unmarked(said: str, truth: str) -> list[str | None]:
+    """A word or a letter could be mentioned anywhere, so it has to be the whole response."""
+    if read(truth).compact.strip("()").isalpha():
+        return [said.strip()]
+    formula = last_formula(said)
+    if formula is None and re.search(r"(?<![\\a-zA-Z])(?!sqrt)[a-zA-Z]{2,} [a-zA-Z]{2}", said):
+        formula = last_number(said)
+    return [formula or said.strip()]
+
+
+def _whole_list(answer: str | None, said: str, truth: str) -> str | None:
+    """Where several answers are asked for, each may be in a box of its own."""
+    if re.search(r"[,;]|\\pm|\b(?:and|or)\b", truth) and read(truth).number is None and answer == last_box(said):
+        return last_boxes(said)
+    return answer
+
+
+def _same_words(said: str, truths: list[str]) -> bool:
+    answers = {_words(said), _words(_marked(said) or "")} - {""}
+    return any(_words(truth) in answers for truth in truths)
 
 
 def _words(text: str) -> str:
-    return " ".join(text.replace("**", "").casefold().split()).removesuffix(".")
+    text = re.sub(r"\\text(?:bf)?\{([^{}]*)\}", r"\1", text.replace("**", ""))
+    return " ".join(text.casefold().split()).removesuffix(".")

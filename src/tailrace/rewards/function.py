@@ -9,7 +9,9 @@ from typing import Any, SupportsFloat
 from tailrace.errors import InputError
 from tailrace.rewards.builtin import SCORERS, by_source
 from tailrace.rewards.messages import Case, Score
+from tailrace.rewards.thoughts import StartsInThoughts
 from tailrace.user_code import find, wanted_arguments
+from tailrace.values import unpack
 
 RewardFunction = str | Callable[..., Any] | None
 ARGUMENTS = Case.__struct_fields__
@@ -27,7 +29,14 @@ class Reward:
         self.is_async = any(map(inspect.iscoroutinefunction, (self._function, type(self._function).__call__)))
 
     def __call__(self, case: Case) -> Any:
-        return self._function(**{name: getattr(case, name) for name in self._names}, **self._kwargs)
+        in_thoughts = case.extra_info.get("starts_in_thoughts") is True
+        arguments = {
+            "data_source": case.data_source,
+            "solution_str": StartsInThoughts(case.solution_str) if in_thoughts else case.solution_str,
+            "ground_truth": unpack(case.ground_truth),
+            "extra_info": unpack(case.extra_info),
+        }
+        return self._function(**{name: arguments[name] for name in self._names}, **self._kwargs)
 
 
 def to_score(result: Any) -> Score:

@@ -20,6 +20,12 @@ class Score(msgspec.Struct, frozen=True):
     value: float | None
     extras: dict[str, float] = {}
     problem: Literal["timeout", "error"] | None = None
+    brought_down: bool = False
+    """Whether the grader hung or crashed on this response, as opposed to raising an exception."""
+
+
+TIMED_OUT = Score(None, problem="timeout", brought_down=True)
+CRASHED = Score(None, problem="error", brought_down=True)
 
 
 class Loaded(msgspec.Struct, frozen=True):
@@ -34,7 +40,13 @@ class Request(msgspec.Struct, frozen=True):
     case: Case
 
 
-class Reply(msgspec.Struct, frozen=True):
+class Clock(msgspec.Struct, frozen=True, tag=True):
+    """A scoring process stops its clock while it starts the algebra, for which no response should pay."""
+
+    running: bool
+
+
+class Reply(msgspec.Struct, frozen=True, tag=True):
     id: int
     score: Score
     reason: str = ""  # why the score is missing

@@ -7,7 +7,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, InvalidStateError
 from multiprocessing.connection import wait
 from typing import Any, Self
@@ -17,23 +17,33 @@ import msgspec
 from tailrace.errors import InputError, RunError
 from tailrace.rewards.failures import Failures
 from tailrace.rewards.function import RewardFunction
-from tailrace.rewards.messages import Case, Reply, Request, Score
+from tailrace.rewards.messages import CRASHED, TIMED_OUT, Case, Clock, Reply, Request, Score
 from tailrace.rewards.process import Job, ScoringProcess, pack
 
 log = logging.getLogger(__name__)
 
 
 class ScoringPool:
-    """Any thread may submit. One thread of the pool's own drives the processes and completes the futures."""
+    """Any thread may submit. One thread of the pool's own drives the processes and completes the futures.
+
+    What the function says of a failure is shown only after `scrub` has hidden the secrets in it.
+    """
 
     def __init__(
-        self, function: RewardFunction, kwargs: Mapping[str, Any], *, processes: int, timeout_s: float
+        self,
+        function: RewardFunction,
+        kwargs: Mapping[str, Any],
+        *,
+        processes: int,
+        timeout_s: float,
+        scrub: Callable[[str], str] = str,
     ) -> None:
         if processes < 1 or timeout_s <= 0:
             raise InputError("reward.workers and reward.timeout_s must be positive")
         self._packed = pack(function, kwargs)
         self._most_processes = processes
         self._timeout_s = timeout_s
+        self._scrub = scrub
         self._processes: list[ScoringProcess] = []
         self._failures = Failures()
         self._warned: set[str | None] = set()
@@ -81,7 +91,7 @@ class ScoringPool:
                     self._failures.settle()
                 self._listen()
         except Exception as error:
-            self._stop(RunError(str(error)) if isinstance(error, InputError) else error)
+            self._stop(RunError(self._scrub(str(error))) if isinstance(error, InputError) else error)
         for process in self._processes:
             process.kill()
         with self._lock:
@@ -114,9 +124,11 @@ class ScoringPool:
             if not process.loaded:
                 process.finish_loading()
             elif process.connection not in ready:
-                self._lose(process, Score(None, problem="timeout"))
+                self._lose(process, TIMED_OUT)
             elif (reply := process.receive()) is None:
-                self._lose(process, Score(None, problem="error"))
+                self._lose(process, CRASHED)
+            elif isinstance(reply, Clock):
+                process.set_clock(running=reply.running)
             else:
                 del process.jobs[reply.id]
                 process.retired |= reply.score.problem == "timeout"
@@ -141,12 +153,14 @@ class ScoringPool:
     def _deliver(self, reply: Reply) -> None:
         if reply.score.problem == "timeout":
             reply = Reply(reply.id, reply.score, f"It took longer than reward.timeout_s ({self._timeout_s:g} s).")
+        elif reply.reason:
+            reply = Reply(reply.id, reply.score, self._scrub(reply.reason))
         for released in self._failures.record(reply):
             score = released.score
             if score.value is None and score.problem not in self._warned:
                 self._warned.add(score.problem)
                 reason = released.reason or "It returned None."
-                log.warning("reward.function left an answer without a score (not shown again). %s", reason)
+                log.warning("reward.function left a response without a score (not shown again). %s", reason)
             with contextlib.suppress(InvalidStateError):  # cancelled
                 self._futures.pop(released.id).set_result(score)
 

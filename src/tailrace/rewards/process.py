@@ -14,7 +14,7 @@ import msgspec
 from tailrace.child import Child
 from tailrace.errors import InputError
 from tailrace.rewards.function import RewardFunction
-from tailrace.rewards.messages import Loaded, Reply, Score
+from tailrace.rewards.messages import Clock, Loaded, Reply, Score
 from tailrace.rewards.worker import serve
 from tailrace.user_code import LOAD_DEADLINE_S
 
@@ -52,11 +52,14 @@ class ScoringProcess:
         self._timeout_s = timeout_s
         self._capacity = 0
         self._load_deadline = time.monotonic() + LOAD_DEADLINE_S
+        self._stopped_at: float | None = None
 
     @property
     def deadline(self) -> float:
         if not self.loaded:
             return self._load_deadline
+        if self._stopped_at is not None:
+            return self._stopped_at + LOAD_DEADLINE_S
         return min((job.deadline for job in self.jobs.values()), default=math.inf)
 
     def finish_loading(self) -> None:
@@ -82,10 +85,18 @@ class ScoringProcess:
         self.jobs[job.id] = job
         self._child.send(job.request)
 
-    def receive(self) -> Reply | None:
-        """The next reply, or None if the process has died."""
+    def set_clock(self, *, running: bool) -> None:
+        """The time during which the clock is stopped is added to each case's limit."""
+        now = time.monotonic()
+        if self._stopped_at is not None:
+            for job in self.jobs.values():
+                job.deadline += now - self._stopped_at
+        self._stopped_at = None if running else now
+
+    def receive(self) -> Reply | Clock | None:
+        """The next message, or None if the process has died."""
         try:
-            return msgspec.json.decode(self.connection.recv_bytes(), type=Reply)
+            return msgspec.json.decode(self.connection.recv_bytes(), type=Reply | Clock)
         except (EOFError, OSError):
             return None
 

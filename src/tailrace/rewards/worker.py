@@ -1,27 +1,37 @@
 """The inside of a scoring process."""
 
 import asyncio
+import contextlib
 import inspect
 import os
 import pickle
+import threading
 import traceback
+from collections.abc import Iterator
+from functools import partial
 from multiprocessing.connection import Connection
 
 import msgspec
 
 from tailrace.errors import InputError
+from tailrace.rewards import algebra
 from tailrace.rewards.function import Reward, to_score
-from tailrace.rewards.messages import Loaded, Reply, Request, Score
+from tailrace.rewards.messages import CRASHED, TIMED_OUT, Clock, Loaded, Reply, Request, Score
+
+_sending = threading.Lock()  # a reward function may call a built-in scorer from a thread of its own
 
 
 def serve(pickled: bytes, timeout_s: float, connection: Connection) -> None:
     """Load the function and its kwargs, say how that went, and score cases until killed."""
     os.dup2(2, 1)  # the user's prints stay out of the run's standard output
+    # An answer that defeats the algebra is wrong, so the algebra must give up before the pool does.
+    algebra.checker.time_limit_s = min(algebra.TIME_LIMIT_S, timeout_s / 2)
     try:
         reward = Reward(*pickle.loads(pickled))
     except Exception as error:
         _send(connection, Loaded(error=str(error) if isinstance(error, InputError) else f"cannot load it: {error!r}"))
         return
+    algebra.checker.while_starting = partial(_clock_stopped, connection)
     _send(connection, Loaded(is_async=reward.is_async))
     if reward.is_async:
         asyncio.run(_serve_together(reward, timeout_s, connection))
@@ -55,7 +65,7 @@ async def _serve_together(reward: Reward, timeout_s: float, connection: Connecti
         # Unlike `wait_for`, this reports in time on a function that ignores its cancellation.
         task = asyncio.create_task(score(request))
         done, _ = await asyncio.wait([task], timeout=timeout_s)
-        _send(connection, task.result() if done else Reply(request.id, Score(None, problem="timeout")))
+        _send(connection, task.result() if done else Reply(request.id, TIMED_OUT))
         task.cancel()
 
     async with asyncio.TaskGroup() as tasks:
@@ -63,14 +73,26 @@ async def _serve_together(reward: Reward, timeout_s: float, connection: Connecti
         await asyncio.Future()
 
 
+@contextlib.contextmanager
+def _clock_stopped(connection: Connection) -> Iterator[None]:
+    _send(connection, Clock(running=False))
+    try:
+        yield
+    finally:
+        _send(connection, Clock(running=True))
+
+
 def _failure(request: Request, error: BaseException) -> Reply:
     text = f"On a case from {request.case.data_source!r}:\n" + "".join(traceback.format_exception(error)).rstrip()
-    return Reply(request.id, Score(None, problem="error"), text.encode(errors="replace").decode())
+    # A program under test that calls sys.exit() would have ended the grader.
+    score = CRASHED if isinstance(error, SystemExit) else Score(None, problem="error")
+    return Reply(request.id, score, text.encode(errors="replace").decode())
 
 
 def _receive(connection: Connection) -> Request:
     return msgspec.json.decode(connection.recv_bytes(), type=Request)
 
 
-def _send(connection: Connection, message: Loaded | Reply) -> None:
-    connection.send_bytes(msgspec.json.encode(message))
+def _send(connection: Connection, message: Loaded | Reply | Clock) -> None:
+    with _sending:
+        connection.send_bytes(msgspec.json.encode(message))

@@ -5,7 +5,7 @@ from queue import SimpleQueue
 
 from tailrace.algorithms.advantages import overlong_penalty
 from tailrace.config import Settings
-from tailrace.observe.samples import Sample
+from tailrace.observe.samples import Sample, renamed_extras
 from tailrace.rewards import Score
 from tailrace.run.link import Link
 from tailrace.run.plan import Plan
@@ -15,6 +15,7 @@ from tailrace.run.workers.scoring import Scoring, fill_in
 
 def work(plan: Plan, rank: int, link: Link) -> None:
     pool = Scoring(plan.settings)
+    rewards = Rewards(plan.settings)
     leases = Leases(connect(plan.queue_address), "reward", ["job", "sample"], link.name)
     events: SimpleQueue[list[Row] | Row] = SimpleQueue()  # new rows, or a row that has gained a score
     in_flight = plan.settings.train.groups_per_step * (plan.settings.max_staleness + 1)
@@ -36,9 +37,46 @@ def work(plan: Plan, rank: int, link: Link) -> None:
                     future.add_done_callback(lambda _, row=row: events.put(row))  # type: ignore[misc]
         elif event in scoring and all(future.done() for future in scoring[event][1]):
             sample, futures = scoring.pop(event)
-            fill_in(sample, futures)
-            _penalise_overlong(sample, plan.settings)
+            rewards.give(sample, futures)
             leases.finish(event, {"scored": sample.without_text()})
+
+
+class Rewards:
+    """Turns each group's scores into the rewards that it is trained on."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._lowest_so_far: float | None = None
+
+    def give(self, sample: Sample, futures: list[Future[Score]]) -> None:
+        fill_in(sample, futures)
+        _penalise_overlong(sample, self._settings)
+        if self._settings.rewarded:
+            # After the penalty, so that a response which hangs its grader is never ahead of another.
+            self._impute(sample, [future.result() for future in futures])
+
+    def _impute(self, sample: Sample, scores: list[Score]) -> None:
+        rule, lowest = self._settings.reward.missing, self._lowest(sample)
+        for answer, score in zip(sample.answers, scores, strict=True):
+            if answer.reward is not None:
+                continue
+            if isinstance(rule, float):
+                answer.reward = rule
+            elif rule == "lowest" or (rule == "auto" and score.brought_down):
+                answer.reward = lowest
+            answer.imputed = answer.reward is not None
+
+    def _lowest(self, sample: Sample) -> float | None:
+        """A group of one is compared with other groups, so it takes the lowest reward of those before it."""
+        rewards = [answer.reward for answer in sample.answers if answer.reward is not None]
+        if len(sample.answers) > 1:
+            return min(rewards, default=None)
+        if (episode := sample.answers[0].episode) and episode.problem:
+            return None  # only failed groups stop a run whose environment has gone for good
+        if self._lowest_so_far is not None:
+            rewards.append(self._lowest_so_far)
+        self._lowest_so_far = min(rewards, default=None)
+        return self._lowest_so_far
 
 
 def _penalise_overlong(sample: Sample, settings: Settings) -> None:
@@ -47,4 +85,5 @@ def _penalise_overlong(sample: Sample, settings: Settings) -> None:
     for answer in sample.answers:
         if algorithm.overlong_penalty and answer.reward is not None:
             penalty = overlong_penalty(answer.tokens, limit, buffer, algorithm.overlong_penalty)
-            answer.reward, answer.extras = answer.reward + penalty, answer.extras | {"overlong": penalty}
+            answer.reward += penalty
+            answer.extras = renamed_extras(answer.extras, ["overlong"]) | {"overlong": penalty}

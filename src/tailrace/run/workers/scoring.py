@@ -1,9 +1,11 @@
 """What the reward and validation workers share: a group's answers through the pool of scoring processes."""
 
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 from tailrace.config import Settings
+from tailrace.config_io import scrub
 from tailrace.observe.samples import Sample, SampleAnswer
 from tailrace.rewards import Case, Score, ScoringPool
 
@@ -14,7 +16,11 @@ class Scoring:
         self._pool: ScoringPool | None = None
         if settings.calls_scorer:
             self._pool = ScoringPool(
-                reward.function, reward.kwargs, processes=reward.workers, timeout_s=reward.timeout_s
+                reward.function,
+                reward.kwargs,
+                processes=reward.workers,
+                timeout_s=reward.timeout_s,
+                scrub=partial(scrub, settings=settings),
             )
 
     def submit(self, sample: Sample, extra_info: dict[str, Any]) -> list[Future[Score]]:
@@ -23,19 +29,34 @@ class Scoring:
     def _submit(self, sample: Sample, answer: SampleAnswer, extra_info: dict[str, Any]) -> Future[Score]:
         episode, known = answer.episode, Future[Score]()
         if episode and episode.problem:
-            known.set_result(Score(None, problem=episode.problem))
+            known.set_result(Score(None, problem=episode.problem, brought_down=episode.provoked))
         elif self._pool:
-            more: dict[str, Any] = {"truncated": answer.truncated, "response_tokens": answer.tokens}
-            if episode:
-                more |= {"turns": episode.turns, "tool_calls": episode.calls, "environment_reward": episode.reward}
             # A built-in scorer reads the last number or box, which must be the model's own and not a tool's.
             text = episode.turns[-1] if episode and self._settings.scorer_is_built_in else answer.text
-            return self._pool.submit(Case(sample.data_source, text, sample.ground_truth, extra_info | more))
+            details = _extra_info(extra_info, sample, answer)
+            return self._pool.submit(Case(sample.data_source, text, sample.ground_truth, details))
         elif episode and self._settings.rewarded:
             known.set_result(Score(episode.reward, {"acc": episode.reward}))
         else:
             known.set_result(Score(None))
         return known
+
+
+def _extra_info(row: dict[str, Any], sample: Sample, answer: SampleAnswer) -> dict[str, Any]:
+    """The row's own, with the keys that verl adds and with ours. A key of the row that ours hides becomes row/KEY."""
+    episode = answer.episode
+    # verl counts the prompt, each turn of the model, and each reply between two of them.
+    num_turns = 2 * len(episode.turns) if episode else 2
+    verl = {"num_turns": num_turns, "rollout_reward_scores": {}, "turn_scores": [], "tool_rewards": []}
+    ours: dict[str, Any] = {
+        "truncated": answer.truncated,
+        "response_tokens": answer.tokens,
+        "starts_in_thoughts": sample.starts_in_thoughts,
+    }
+    if episode:
+        ours |= {"turns": episode.turns, "tool_calls": episode.calls, "environment_reward": episode.reward}
+    hidden = {f"row/{key}": value for key, value in row.items() if key in ours}
+    return verl | hidden | row | ours
 
 
 def fill_in(sample: Sample, futures: list[Future[Score]]) -> None:
