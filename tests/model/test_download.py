@@ -17,6 +17,7 @@ COMMIT = "a" * 40
 WANTED = ["LICENSE", "Notice", "USE_POLICY.md", "merges.txt", "tokenizer.model", "tokenizer.model.v3"]
 WANTED += ["additional_chat_templates/tool_use.jinja"]
 UNWANTED = ["pytorch_model.bin", "consolidated.safetensors", "q4.gguf", "onnx/config.json", "old/model.safetensors"]
+UNWANTED += ["adapter/adapter_config.json", "assets/notes.txt"]
 
 
 class ModelHub(Hub):

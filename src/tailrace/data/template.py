@@ -67,7 +67,7 @@ class Template:
         return messages[-1]["content"] if self.continues(messages) else ""
 
     def encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=False)
+        return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)  # callers check the length
 
     def encode_continuation(self, text: str) -> list[int]:
         """Encode text that follows other text. SentencePiece puts a space before text that stands alone."""

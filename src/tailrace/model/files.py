@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +21,10 @@ INDEX = "model.safetensors.index.json"
 _WEIGHTS = "model.safetensors"
 _TERMS = ("license", "licence", "copying", "notice", "use_policy")
 _FILES = ["*.json", "model*.safetensors", "*.jinja", "*.txt", "*.model"]
-_FURTHER_FILES = [
-    "additional_chat_templates/*",
-    "tokenizer.model*",
+# A pattern's * matches a slash too. These are all folders but additional_chat_templates, as the hub has no negation.
+_OTHER_FOLDERS = ["[!a]*/*", "a[!d]*/*", "ad[!d]*/*"]
+_FURTHER_FILES = [  # that an export carries over
+    "tokenizer*",
     "*.tiktoken",
     "*.py",
     *(f"{case(name)}*" for name in _TERMS for case in (str.upper, str.lower, str.title)),
@@ -50,9 +52,7 @@ def fetch_model(path: str, revision: str | None = None) -> Path:
         _check_config(path, folder)
     if download:
         with _refusing(path, "could not be downloaded"):
-            folder = Path(snapshot_download(path, revision=revision, allow_patterns=_FILES, ignore_patterns="*/*"))
-            with suppress(LocalEntryNotFoundError):  # offline, a cache that another program has filled will do
-                snapshot_download(path, revision=folder.name, allow_patterns=_FURTHER_FILES)
+            folder = _download(path, revision)
         _check_no_adapter(path, folder)
     if not ((folder / _WEIGHTS).exists() or (folder / INDEX).exists()):
         raise InputError(f"model.path: {path} has no {_WEIGHTS} and no {INDEX}; pickled (.bin) weights are not read")
@@ -62,6 +62,14 @@ def fetch_model(path: str, revision: str | None = None) -> Path:
         with _refusing(path, f"has a missing or damaged {shard.name}"):
             safe_open(shard, "pt")
     return folder.resolve()
+
+
+def _download(name: str, revision: str | None) -> Path:
+    download = partial(snapshot_download, name, revision=revision)
+    try:
+        return Path(download(allow_patterns=_FILES + _FURTHER_FILES, ignore_patterns=_OTHER_FOLDERS))
+    except LocalEntryNotFoundError:  # offline, a cache that has only what it takes to load the model will do
+        return Path(download(allow_patterns=_FILES, ignore_patterns="*/*"))
 
 
 def weight_files(folder: Path) -> list[Path]:
