@@ -35,12 +35,17 @@ def save(tmp_path):
 
     def save(name, content):
         path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
         if isinstance(content, str | bytes):
             path.write_bytes(content.encode() if isinstance(content, str) else content)
         elif path.suffix == ".parquet":
             pq.write_table(
                 content if isinstance(content, pa.Table) else pa.Table.from_struct_array(pa.array(content)), path
             )
+        elif path.suffix == ".arrow":
+            table = pa.Table.from_struct_array(pa.array(content))
+            with pa.ipc.new_stream(path, table.schema) as writer:
+                writer.write_table(table)
         elif path.suffix == ".jsonl":
             path.write_text("".join(json.dumps(row) + "\n" for row in content))
         elif path.suffix == ".json":

@@ -1,4 +1,4 @@
-"""Prompt files in, tokenised prompts out: hub -> files -> layout -> template -> prompts -> stream."""
+"""Prompt files in, tokenised prompts out: locations -> files -> layout -> template -> prompts -> stream."""
 
 from tailrace.data.prompts import Prompt, PromptSet
 from tailrace.data.stream import Position, PromptStream

@@ -4,6 +4,7 @@ import re
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
+from tailrace.data.files import format_of
 from tailrace.errors import InputError
 
 SCHEME = "hf://"
@@ -40,7 +41,7 @@ def _parse(address: str) -> tuple[str, str, str]:
     """The repository, the revision and the pattern of file names that an address stands for."""
     if match := ADDRESS.fullmatch(address):
         repo, revision, path = match.groups()
-        if re.search(r"\.(parquet|jsonl?|ndjson|[ct]sv)$", path, re.IGNORECASE):
+        if format_of(Path(path)):
             return repo, revision or "main", path
         if revision is None:
             return repo, CONVERTED, f"{path}/*.parquet" if "/" in path else f"default/{path}/*.parquet"

@@ -1,19 +1,19 @@
 """What a row means, in verl's layout or the plain one. A broken row raises ValueError; the caller knows its place."""
 
-import json
-import re
+import math
 from collections.abc import Collection
-from decimal import Decimal
 from typing import Any
 
 import msgspec
 
-from tailrace.data.files import Row
+from tailrace.data.cells import as_json, as_nested, as_text, check_depth, is_blank
+from tailrace.data.messages import Message as Message
+from tailrace.data.messages import as_messages, ends_with_assistant
+from tailrace.data.rows import Row
+from tailrace.values import pack
 
-Message = dict[str, Any]
-
-_ENCODER = msgspec.json.Encoder(decimal_format="number")
-_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{(?=\s*["']).*?["']role["']\s*:""", re.DOTALL)
+# The columns that are looked for when none is named. A run's config.yaml spells them out, so they need not exist.
+PROMPT, ANSWER = "prompt", "answer"
 
 
 class Example(msgspec.Struct, frozen=True):
@@ -31,42 +31,76 @@ class Layout(msgspec.Struct, frozen=True):
     prompt_keys: list[str]
     answer_key: str
     require_answer: bool
+    """A built-in scorer will read the answer."""
     response_key: str | None = None
+    continue_final_message: bool = False
 
     def check_columns(self, columns: list[str]) -> None:
-        found = f"the columns are {', '.join(map(repr, columns))}"
+        """Refuse a file that lacks a column which each file needs."""
+        found = listed(columns)
         columns = self._respelt(columns)
         if not any(key in columns for key in self.prompt_keys):
             wanted = " or ".join(map(repr, self.prompt_keys))
             raise ValueError(f"no column {wanted}; {found}. Name the prompt's with data.prompt_key")
-        if self.require_answer and self.answer_key not in columns and "reward_model" not in columns:
+        needs_answer = self.require_answer or self.answer_key != ANSWER
+        if needs_answer and self.answer_key not in columns and "reward_model" not in columns:
             raise ValueError(f"no column {self.answer_key!r}; {found}. Name the answer's with data.answer_key")
         if self.response_key is not None and self.response_key not in columns:
             raise ValueError(f"no column {self.response_key!r} (distill.response_key); {found}")
 
+    def absent_keys(self, columns: list[str]) -> dict[str, str]:
+        """Return the columns that the user named and that are not among these, each with its setting."""
+        named = {key: "data.prompt_key" for key in self.prompt_keys if key != PROMPT}
+        if self.answer_key != ANSWER:
+            named[self.answer_key] = "data.answer_key"
+        present = {column.casefold() for column in columns}
+        return {key: setting for key, setting in named.items() if key.casefold() not in present}
+
     def parse(self, stored: Row) -> Example:
-        # A trip through JSON copies the row, and turns NaN into null and dates into text.
-        row = msgspec.json.decode(_ENCODER.encode(stored))
-        row = dict(zip(self._respelt(row), row.values(), strict=True))
+        check_depth(stored)
+        row = dict(zip(self._respelt(stored), stored.values(), strict=True))
         for column in ("images", "videos", "audios"):
-            if row.get(column):
+            if row.get(column) and not is_blank(row[column]) and row[column] != "[]":
                 raise ValueError(f"it has {column}, and only text prompts are supported")
 
         responses = [] if self.response_key is None else _responses(row.get(self.response_key), self.response_key)
-        prompt_key = next((key for key in self.prompt_keys if row.get(key) is not None), self.prompt_keys[0])
-        messages = _messages(row.pop(prompt_key, None), prompt_key)
-        tools = _without_nulls(_nested(row.pop("tools", None), "tools", list)) or None
+        answer = row.get(self.answer_key)
+        answer_was_named = self.answer_key != ANSWER and self.answer_key in row
+        messages = self._pop_messages(row)
+        tools = as_json(as_nested(row.pop("tools", None), "tools", list)) or None
         source = source_name(row.pop("data_source", None))
-        extra_info = _nested(row.pop("extra_info", None), "extra_info", dict)
+        extra_info = as_nested(row.pop("extra_info", None), "extra_info", dict)
 
-        truth = _nested(row.pop("reward_model", None), "reward_model", dict).get("ground_truth")
-        answer_was_named = self.answer_key != "answer" and self.answer_key in row
+        truth = as_nested(row.pop("reward_model", None), "reward_model", dict).get("ground_truth")
         if truth is None or answer_was_named:
-            truth = _answer(row.pop(self.answer_key, None))
-            extra_info = _without_nulls(row) | extra_info
-        if truth is None and self.require_answer:
-            raise ValueError(f"no answer in {self.answer_key!r} (data.answer_key) or in reward_model.ground_truth")
-        return Example(messages, tools, source, truth, _without_nulls(extra_info), responses)
+            truth = as_text(answer)
+            row.pop(self.answer_key, None)
+            extra_info = row | extra_info
+        if self.require_answer:
+            truth = _for_built_in_scorers(truth)
+        extra_info = {str(key): value for key, value in extra_info.items()}
+        return Example(messages, tools, source, pack(truth), pack(extra_info), responses)
+
+    def blank_column(self, example: Example) -> str | None:
+        """Describe the column that the run needs and that this row leaves blank, if there is one."""
+        if self.require_answer and example.ground_truth is None:
+            return f"answer in {self.answer_key!r} (data.answer_key) or in reward_model.ground_truth"
+        if self.response_key is not None and not example.responses:
+            return f"response in {self.response_key!r} (distill.response_key)"
+        return None
+
+    def _pop_messages(self, row: Row) -> list[Message]:
+        key = next((key for key in self.prompt_keys if not is_blank(row.get(key))), self.prompt_keys[0])
+        messages = as_messages(row.pop(key, None), key)
+        if ends_with_assistant(messages) and not self.continue_final_message:
+            raise ValueError(
+                f"the last message of {key!r} is the assistant's. For the model to continue it, set "
+                "data.template_options.continue_final_message=true. To train on it, move it to a column of its own "
+                "and name that with distill.response_key. Otherwise remove it"
+            )
+        if ends_with_assistant(messages) and (role := messages[-1]["role"]) != "assistant":
+            raise ValueError(f"to be continued, the last message of {key!r} needs the role 'assistant', not {role!r}")
+        return messages
 
     def _respelt(self, columns: Collection[str]) -> list[str]:
         """A spreadsheet's `Answer` stands for `answer`, unless that is there too."""
@@ -75,76 +109,36 @@ class Layout(msgspec.Struct, frozen=True):
         return [column if column in keys else absent.pop(column.casefold(), column) for column in columns]
 
 
+def listed(columns: list[str]) -> str:
+    return f"the columns are {', '.join(f'{column!r:.80}' for column in columns)}"
+
+
 def source_name(value: Any) -> str:
-    return str(_answer(value) or "default").strip()
+    check_depth(value)
+    return pack(str(as_text(value) or "default").strip())
 
 
-def _answer(value: Any) -> Any:
-    """A scalar as text, so that 18, 18.0 and "18" agree. Lists and objects are kept, and a blank is None."""
-    if isinstance(value, float):
-        number = Decimal(repr(value))
-        return format(number.normalize(), "f") if number.is_finite() else None
-    if isinstance(value, str | int):
-        return str(value) if str(value).strip() else None
-    return value
+def _for_built_in_scorers(truth: Any) -> Any:
+    """Return text, a number or a list of accepted ones, without blanks, or None if nothing is left."""
+    accepted = []
+    for item in truth if isinstance(truth, list) else [truth]:
+        text = as_text(item)
+        if not isinstance(text, str | None):
+            raise ValueError(
+                f"a built-in scorer needs text, a number or a list of them as the answer, not {truth!r:.80}; "
+                "name your own with reward.function"
+            )
+        if text is not None:
+            is_number = isinstance(item, int) or (isinstance(item, float) and math.isfinite(item))
+            accepted.append(item if is_number else text)
+    if not accepted:
+        return None
+    return accepted if isinstance(truth, list) else accepted[0]
 
 
 def _responses(value: Any, column: str) -> list[str]:
-    responses = [_answer(item) for item in (value if isinstance(value, list) else [value])]
-    if not responses or not all(isinstance(response, str) for response in responses):
+    """Return the responses that are not blank."""
+    responses = [as_text(item) for item in (value if isinstance(value, list) else [value])]
+    if not all(isinstance(response, str | None) for response in responses):
         raise ValueError(f"{column!r} (distill.response_key) must be text or a list of texts, not {value!r:.80}")
-    return responses
-
-
-def _messages(value: Any, column: str) -> list[Message]:
-    if isinstance(value, str) and _MESSAGES_AS_TEXT.match(value):
-        value = _nested(value, column, list)
-    if isinstance(value, dict):
-        raise ValueError(f"{column!r} must be text or a list of messages, not {value!r:.80}")
-    if not isinstance(value, list):
-        value = [{"role": "user", "content": _answer(value) or ""}]
-    messages = [_message(message) for message in _without_nulls(value)]
-    if not any(message["content"].strip() for message in messages):
-        raise ValueError(f"no prompt in {column!r} (data.prompt_key)")
-    return messages
-
-
-def _message(message: Any) -> Message:
-    match message:
-        case {"role": str(), "content": str()}:
-            return dict(message)
-        case {"role": str(), "content": list(parts)}:
-            return {**message, "content": "".join(map(_text_part, parts))}
-        case {"role": str(), "tool_calls": list()} if "content" not in message:
-            return {**message, "content": ""}
-    raise ValueError(f"a message needs a 'role' and text as its 'content', not {message!r:.80}")
-
-
-def _text_part(part: Any) -> str:
-    match part:
-        case {"type": "text", "text": str(text)}:
-            return text
-    raise ValueError(f"only text prompts are supported, not {part!r:.80}")
-
-
-def _nested(value: Any, column: str, kind: type) -> Any:
-    """A list or an object, stored as such or as JSON text. An absent one is empty."""
-    if value is None or value == "":
-        return kind()
-    if isinstance(value, str):
-        try:
-            value = msgspec.json.decode(value)
-        except msgspec.DecodeError as error:
-            raise ValueError(f"{column!r} is not valid JSON (write it with json.dumps): {value:.80}") from error
-    if not isinstance(value, kind):
-        raise ValueError(f"{column!r} must be {'a list' if kind is list else 'an object'}, not {json.dumps(value):.80}")
-    return value
-
-
-def _without_nulls(value: Any) -> Any:
-    """Parquet gives each object the keys of all the others, as nulls. Without them, the formats agree."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list):
-        return [_without_nulls(item) for item in value]
-    return value
+    return [pack(response) for response in responses if response is not None]

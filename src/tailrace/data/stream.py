@@ -26,7 +26,8 @@ class PromptStream:
         epochs: int | None,
         start: Position = Position(),  # noqa: B008 (it is frozen)
     ) -> None:
-        self.overlong = 0  # rows skipped since `start`
+        self.overlong = 0  # rows skipped since `start` for their length
+        self.blank = 0  # and for a blank answer
         self._prompts = prompts
         self._seed = seed
         self._shuffle = shuffle
@@ -52,11 +53,16 @@ class PromptStream:
         return prompt, epoch
 
     def _peek(self) -> Prompt | None:
-        """Move past overlong rows, and stop in front of the next prompt."""
+        """Move past skipped rows, and stop in front of the next prompt."""
         while self._ahead is None and (self._epochs is None or self._position.epoch < self._epochs):
-            self._ahead = self._prompts.get(int(self._order[self._position.offset]))
+            row = int(self._order[self._position.offset])
+            self._ahead = self._prompts.get(row)
             if self._ahead is None:
-                self.overlong += 1
+                reason = self._prompts.why_skipped(row)
+                if reason == "overlong":
+                    self.overlong += 1
+                elif reason == "blank":
+                    self.blank += 1
                 self._advance()
         return self._ahead
 

@@ -1,11 +1,16 @@
 """Opening the prompts that the settings name."""
 
+import logging
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tailrace.config import Settings
 from tailrace.data import Prompt, PromptSet
 from tailrace.data.template import Template
+from tailrace.errors import InputError
+
+log = logging.getLogger(__name__)
 
 Schemas = Sequence[dict[str, Any]]
 
@@ -23,6 +28,8 @@ def open_prompts(settings: Settings, tokenizer: Any, tool_schemas: Schemas, *, t
         response_key=settings.distill.response_key if training else None,
         system_prompt=data.system_prompt,
         template_options=_options(settings, tool_schemas),
+        training=training,
+        other_paths=data.val if training else data.train,
     )
 
 
@@ -30,10 +37,31 @@ def open_template(settings: Settings, tokenizer: Any, tool_schemas: Schemas = ()
     return Template(tokenizer, settings.data.system_prompt, _options(settings, tool_schemas))
 
 
+def choose_validation_prompts(settings: Settings, rows: PromptSet) -> list[Prompt]:
+    """Return the prompts to validate on, and warn of the rows that are left out."""
+    chosen = {row: rows.get(row) for row in _validation_rows(settings, rows)}
+    prompts = [prompt for prompt in chosen.values() if prompt]
+    if not prompts:
+        raise InputError(
+            "none of the prompts that data.max_val_prompts picks fits data.max_prompt_tokens and has an answer"
+        )
+    skipped = Counter(rows.why_skipped(row) for row, prompt in chosen.items() if prompt is None)
+    total = len(chosen) - skipped["header"]
+    if count := skipped["overlong"]:
+        log.warning("%d of %d validation prompts exceed data.max_prompt_tokens and are left out", count, total)
+    if count := skipped["blank"]:
+        log.warning("%d of %d validation prompts have a blank answer and are left out", count, total)
+    return prompts
+
+
 def validation_prompts(settings: Settings, rows: PromptSet) -> Iterator[Prompt | None]:
     """None stands for one that is too long."""
+    return map(rows.get, _validation_rows(settings, rows))
+
+
+def _validation_rows(settings: Settings, rows: PromptSet) -> list[int]:
     count = min(len(rows), settings.data.max_val_prompts or len(rows))
-    return (rows.get(index * len(rows) // count) for index in range(count))
+    return [index * len(rows) // count for index in range(count)]
 
 
 def _options(settings: Settings, tool_schemas: Schemas) -> dict[str, Any]:
