@@ -90,7 +90,7 @@ def perform(core: int, connection: Connection) -> None:
     allow_many_connections()
     sys.setswitchinterval(1)  # each thread that waits for the GIL wakes this often, and there are thousands
     threading.excepthook = lambda hook: isinstance(hook.exc_value, OSError | EOFError) or sys.__excepthook__(*hook[:3])
-    supervisor, engines = psutil.Process(os.getppid()), []
+    supervisor, engines = psutil.Process().parents()[1], []
 
     def note(name: object) -> None:
         connection.send((name, (time.monotonic(), sum(supervisor.cpu_times()[:2]))))

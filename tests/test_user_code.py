@@ -71,7 +71,8 @@ def in_grandchild(code, function):
     """As in a scoring process, which a worker starts."""
 
     def worker(connection):
-        connection.send(Child(lambda own: own.send(function())).connection.recv())
+        scorer = Child(lambda own: own.send(function()))
+        connection.send(scorer.connection.recv())
 
     with setting_up(code.install):
         child = Child(worker)

@@ -46,7 +46,8 @@ def on_node(code, *given):
 
     def worker(plan, connection):
         arrive("reward", "10.0.0.2", code, plan)
-        connection.send(Child(call).connection.recv())
+        scorer = Child(call)
+        connection.send(scorer.connection.recv())
 
     child = Child(partial(worker, pickle.dumps(None)))
     try:

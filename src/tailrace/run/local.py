@@ -24,8 +24,7 @@ class LocalLauncher:
         self.devices: int | None = device_count(self.kind)
         self._machine = Machine(socket.gethostname(), usable_cores())
         # An accelerator's driver does not survive a fork, and a mere import can wake it.
-        interpreter = partial(new_interpreter, env=environment(self.kind))
-        self._forks = ForkServer(list(ROLES.values()), interpreter) if is_host(device) else None
+        self._forks = ForkServer(list(ROLES.values()), environment(self.kind)) if is_host(device) else None
 
     def __enter__(self) -> Self:
         return self

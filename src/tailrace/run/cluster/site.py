@@ -108,4 +108,6 @@ def _caller(door: socket.socket, secret: bytes) -> socket.socket:
         caller.close()
 
 
-_actor = ray.remote(runtime_env=RAY_FULL_PRIORITY)(Host)
+# Ray would kill the keepers as the host exits, before they had ended what their workers started.
+_HOST_VARIABLES = RAY_FULL_PRIORITY["env_vars"] | {"RAY_kill_child_processes_on_worker_exit": "false"}
+_actor = ray.remote(runtime_env={"env_vars": _HOST_VARIABLES})(Host)
