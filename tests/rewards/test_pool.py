@@ -145,7 +145,8 @@ def test_processes_are_light_and_start_only_when_needed():
     with ScoringPool(function, {}, processes=4, timeout_s=60) as pool:
         assert set(psutil.Process().children()) <= before
         scores = [pool.submit(case(n)).result(60) for n in range(3)]
-        (process,) = set(psutil.Process().children()) - before
+        (keeper,) = set(psutil.Process().children()) - before
+        (process,) = keeper.children()
     assert [score.extras for score in scores] == [{"score": process.pid, "heavy": 0}] * 3
 
 

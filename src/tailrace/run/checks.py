@@ -36,7 +36,7 @@ def check_input(settings: Settings, *, training: bool) -> tuple[Plan, PromptSet]
         check_loggers(settings.log)
     folder = fetch_model(settings.model.path)
     tokenizer = load_tokenizer(folder)
-    stops = stop_tokens(folder, tokenizer)
+    stops = stop_tokens(folder, tokenizer, settings.data.template_options)
     _check_model(settings, folder)
     teachers = tuple(_fetch_teacher(path, settings, tokenizer, stops) for path in settings.distill.teachers)
     code, fingerprints = read_code(_code_settings(settings))
@@ -98,7 +98,7 @@ def _pick_val_prompts(settings: Settings, rows: PromptSet) -> tuple[Prompt, ...]
 def _fetch_teacher(path: str, settings: Settings, student: Any, stops: frozenset[int]) -> Path:
     try:
         tokenizer = load_tokenizer(folder := fetch_model(path))
-        own_stops = stop_tokens(folder, tokenizer)
+        own_stops = stop_tokens(folder, tokenizer, settings.data.template_options)
     except InputError as error:
         raise InputError(str(error).replace("model.path", "distill.teacher", 1)) from None
     sides = f"distill.teacher={path} and model.path={settings.model.path}"

@@ -1,81 +1,48 @@
-"""A process that removes the files which vLLM would leave behind when it is killed.
+"""Removing the files which vLLM would leave behind when it is killed.
 
 vLLM keeps sockets and a rendezvous file in the temporary folder, and with several ranks it names shared memory.
-Python's own tracker would remove some of that, but it dies with the worker's process group. This file is run as a
-script, so it imports nothing of Tailrace.
+Python's own tracker would remove some of that, but it dies with the worker. So every such name gets a mark, and the
+worker's keeper is told to remove whatever has that mark before any of it exists.
 """
 
-import contextlib
+import glob
+import multiprocessing
 import os
-import select
+import secrets
 import shutil
-import subprocess
-import sys
 import tempfile
+from multiprocessing import shared_memory
 from pathlib import Path
 
-import psutil
+from tailrace.child import remove_at_end
 
 _SHARED = Path("/dev/shm")
-_NAMES = ("psm_*", "sem.mp-*", "*vllm*")
-_LOOK_EVERY_S = 0.01
+_MARK_VARIABLE = "TAILRACE_VLLM_MARK"
 
 
 class Sweeper:
     def __init__(self) -> None:
-        command = [sys.executable, "-P", __file__]
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
-        assert self._process.stdout
-        self.folder = Path(os.fsdecode(self._process.stdout.readline().rstrip()))
-        """Only this user may enter it. It goes when this process does."""
+        self._mark = os.environ[_MARK_VARIABLE] = secrets.token_hex(6)
+        self.folder = Path(tempfile.gettempdir(), f"tailrace-vllm-{self._mark}")
+        """Only this user may enter it. It goes when this process does, and its name has the mark."""
+        remove_at_end(glob.escape(str(self.folder)))
+        remove_at_end(f"{_SHARED}/*{self._mark}*")
+        self.folder.mkdir(mode=0o700)
+        mark_shared_memory()
 
     def started(self) -> None:
         """All ranks have mapped the shared memory, which therefore needs its names no longer."""
-        assert self._process.stdin
-        os.write(self._process.stdin.fileno(), b".")
+        for segment in _SHARED.glob(f"*{self._mark}*"):
+            segment.unlink(missing_ok=True)
 
     def close(self) -> None:
-        self._process.communicate(timeout=60)
+        self.started()
+        shutil.rmtree(self.folder, ignore_errors=True)
 
 
-def _sweep() -> None:
-    owner, older, own = psutil.Process().parent(), _segments(), set[Path]()
-    assert owner
-    folder = tempfile.mkdtemp(prefix="tailrace-vllm-")
-    try:
-        print(folder, flush=True)
-        while True:
-            ended = select.select([sys.stdin], [], [], _LOOK_EVERY_S)[0]
-            own |= _mapped_by(owner, _segments() - older - own)
-            if ended:
-                break
-        for segment in own:
-            segment.unlink(missing_ok=True)
-        sys.stdin.read()
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
-
-
-def _segments() -> set[Path]:
-    return {path for name in _NAMES for path in _SHARED.glob(name)}
-
-
-def _mapped_by(owner: psutil.Process, segments: set[Path]) -> set[Path]:
-    """Or by its descendants. By inode, since a semaphore is mapped under another name than it ends up with."""
-    if not segments:
-        return segments
-    inodes, found = set[int](), set[Path]()
-    with contextlib.suppress(psutil.Error):
-        for process in [owner, *owner.children(recursive=True)]:
-            with contextlib.suppress(OSError):
-                lines = Path(f"/proc/{process.pid}/maps").read_text().splitlines()
-                inodes.update(int(line.split()[4]) for line in lines if f" {_SHARED}/" in line)
-    for segment in segments:
-        with contextlib.suppress(OSError):
-            if segment.stat().st_ino in inodes:
-                found.add(segment)
-    return found
-
-
-if __name__ == "__main__":
-    _sweep()
+def mark_shared_memory() -> None:
+    """Puts the mark in the names that this process gives to segments and semaphores. Each rank must call it too."""
+    if mark := os.environ.get(_MARK_VARIABLE):
+        # Python has no public way to do either.
+        shared_memory._make_filename = lambda: f"/psm_{mark}_{secrets.token_hex(4)}"  # type: ignore[attr-defined]
+        multiprocessing.current_process()._config["semprefix"] = f"/mp-{mark}"  # type: ignore[attr-defined]
