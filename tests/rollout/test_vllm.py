@@ -1,23 +1,25 @@
 """What only vLLM has. The tests without a mark need no vLLM."""
 
+import multiprocessing
 import os
-import subprocess
+import signal
 import sys
-import time
+from multiprocessing.shared_memory import SharedMemory
 from pathlib import Path
 
-import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from tailrace import InputError, RunError
+from tailrace.child import Child
 from tailrace.config import LoraSettings
 from tailrace.config_io import load_settings
 from tailrace.model.network import outline
 from tailrace.rollout.interface import Request
 from tailrace.rollout.sampler import Sampling
 from tailrace.rollout.vllm.options import check_vllm, engine_arguments, set_environment
+from tailrace.rollout.vllm.sweeper import Sweeper
 from tailrace.rollout.vllm.weights import HostWeights, read_shared
 from tests import tiny
 from tests.rollout.engines import REPACKING, assert_matches, drain, needs_vllm, weights_of
@@ -84,36 +86,24 @@ def test_a_missing_weight_is_named(tmp_path):
         HostWeights(tmp_path, torch.float32, LoraSettings())
 
 
-def test_the_sweeper_removes_what_a_killed_process_had_mapped_and_nothing_else():
-    script = """if True:
-        import mmap, os, sys
-        from tailrace.rollout.vllm.sweeper import Sweeper
+@pytest.mark.skipif(sys.platform != "linux", reason="it looks in /dev/shm")
+def test_what_a_killed_worker_has_only_just_made_is_removed_and_nothing_else():
+    def worker(connection):
         folder = Sweeper().folder
-        for name in sys.argv[1:]:
-            os.ftruncate(descriptor := os.open(name, os.O_CREAT | os.O_RDWR), 8)
-        memory = mmap.mmap(descriptor, 8)
-        print(folder, flush=True)
-        sys.stdin.read()
-    """
-    other, own = (Path(f"/dev/shm/psm_test_{os.getpid()}_{name}") for name in ("other", "own"))
-    command = [sys.executable, "-c", script, other, own]
+        lock, memory = multiprocessing.get_context("spawn").Lock(), SharedMemory(create=True, size=8)
+        files = [folder, Path(f"/dev/shm/sem.{lock._semlock.name[1:]}"), Path("/dev/shm", memory.name)]
+        connection.send((files, [file.stat().st_mode & 0o777 for file in files]))
+        os.killpg(0, signal.SIGKILL)
+
+    other = SharedMemory(create=True, size=8)
     try:
-        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
-            folder = Path(process.stdout.readline().strip())
-            (sweeper,) = psutil.Process(process.pid).children()
-            assert folder.stat().st_mode & 0o777 == 0o700
-            waits = sweeper.num_ctx_switches().voluntary
-            while sweeper.num_ctx_switches().voluntary < waits + 10:  # until it has looked again
-                time.sleep(0.01)
-            assert own.exists()
-            process.kill()
-        deadline = time.monotonic() + 30
-        while folder.exists() and time.monotonic() < deadline:
-            time.sleep(0.01)
-        assert (folder.exists(), own.exists(), other.exists()) == (False, False, True)
+        child = Child(worker)
+        files, modes = child.connection.recv()
+        child.kill()
+        assert modes == [0o700, 0o600, 0o600]
+        assert not any(file.exists() for file in files) and Path("/dev/shm", other.name).exists()
     finally:
-        other.unlink(missing_ok=True)
-        own.unlink(missing_ok=True)
+        other.unlink()
 
 
 @only_vllm

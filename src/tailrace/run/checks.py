@@ -18,7 +18,7 @@ from tailrace.rollout.engine import check_fit
 from tailrace.rollout.vllm.options import check_vllm
 from tailrace.run.model_stamp import ModelStamp, samples
 from tailrace.run.plan import Plan
-from tailrace.run.prompts import open_prompts, open_template, validation_prompts
+from tailrace.run.prompts import choose_validation_prompts, open_prompts, open_template
 from tailrace.tools import ToolHost
 from tailrace.user_code.reading import Code, read_code
 
@@ -46,7 +46,7 @@ def check_input(settings: Settings, *, training: bool) -> tuple[Plan, PromptSet]
     val_prompts: tuple[Prompt, ...] = ()
     if settings.data.val:
         sets.append(open_prompts(settings, tokenizer, schemas, training=False))
-        val_prompts = _pick_val_prompts(settings, sets[-1])
+        val_prompts = tuple(choose_validation_prompts(settings, sets[-1]))
         fingerprints["data.val"] = sets[-1].fingerprint
     sources = {source for prompts in sets for source in prompts.sources}
     if isinstance(routes := settings.distill.teacher, dict) and (untaught := sorted(sources - routes.keys())):
@@ -83,16 +83,6 @@ def _code_settings(settings: Settings) -> dict[str, list[Code]]:
         "algorithm.advantage": [settings.algorithm.advantage],
     }
     return {key: [value for value in given if value is not None] for key, given in values.items()}
-
-
-def _pick_val_prompts(settings: Settings, rows: PromptSet) -> tuple[Prompt, ...]:
-    chosen = list(validation_prompts(settings, rows))
-    prompts = tuple(prompt for prompt in chosen if prompt)
-    if not prompts:
-        raise InputError("none of the prompts that data.max_val_prompts picks fits data.max_prompt_tokens")
-    if overlong := len(chosen) - len(prompts):
-        log.warning("%d of %d validation prompts exceed data.max_prompt_tokens and are left out", overlong, len(chosen))
-    return prompts
 
 
 def _fetch_teacher(path: str, settings: Settings, student: Any, stops: frozenset[int]) -> Path:
