@@ -22,6 +22,15 @@ from tailrace.observe.timeline import Timeline, Work
 log = logging.getLogger(__name__)
 
 _UPLOAD_S = 120  # by default W&B waits for ever at the end, if the network is down
+# By itself W&B would upload the terminal's output, the command line, the script, and git's remote and changes. Each
+# can hold a secret.
+_NO_CAPTURE: dict[str, Any] = {
+    "console": "off",
+    "x_disable_meta": True,
+    "save_code": False,
+    "disable_code": True,
+    "disable_git": True,
+}
 
 Values = Mapping[str, float]
 
@@ -49,6 +58,7 @@ class Loggers:
         self._open: list[Logger] = []
 
     def open(self, settings: LogSettings, run_dir: Path, config: dict[str, Any], timeline: Timeline) -> None:
+        """`config` leaves the machine, so it must come from `public_settings`."""
         if settings.prometheus_port:
             self._open.append(Prometheus(settings.prometheus_host, settings.prometheus_port, timeline))
         if settings.tensorboard:
@@ -117,7 +127,7 @@ class WeightsAndBiases:
                 dir=run_dir,
                 resume="allow",
                 reinit="create_new",  # the caller may have a run of their own
-                settings=wandb.Settings(console="off", finish_timeout=_UPLOAD_S),  # or it takes over the terminal
+                settings=wandb.Settings(finish_timeout=_UPLOAD_S, **_NO_CAPTURE),
             )
         except (wandb.Error, ValueError) as error:
             raise InputError(f"log.wandb: {error} To log without an account, set WANDB_MODE=offline.") from None
