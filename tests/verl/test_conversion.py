@@ -147,6 +147,21 @@ MAPPED = {
         "train.groups_per_step=256 train.mini_batches=1 train.publish_every=4 max_staleness=7 train.steps=40 "
         "train.eval_every=8"
     ),
+    "model_engine=veomni A.optim.lr_min=1e-7 A.optim.lr_warmup_steps=9 A.optim.lr_start=1e-8": (
+        "train.lr_schedule=cosine train.min_lr_ratio=0.1 train.warmup_steps=0"
+    ),
+    "model_engine=veomni A.optim.lr_scheduler_type=constant": "train.lr_schedule=constant",
+    "model_engine=veomni A.optim.lr_scheduler_type=linear A.optim.lr_min=5e-7": "train.min_lr_ratio=0",
+    NODES + "model_engine=veomni A.veomni.fsdp_size=4": "train.shards=4",
+    "model_engine=torchtitan A.optim.min_lr_factor=0.2 A.optim.name=AdamW A.optim.eps=1e-8": (
+        "train.lr_schedule=linear train.min_lr_ratio=0.2"
+    ),
+    "model_engine=torchtitan A.optim.decay_type=cosine": "train.lr_schedule=cosine",
+    "model_engine=megatron A.optim.betas=[0.8,0.9]": "train.lr_schedule=constant train.betas=[0.9,0.999]",
+    "--config-name=ppo_megatron_trainer +A.optim.override_optimizer_config.adam_beta2=0.95": "train.betas=[0.9,0.95]",
+    "model_engine=megatron A.optim.lr_decay_steps=200 A.optim.lr_warmup_steps_ratio=0.1": "train.warmup_steps=20",
+    "data.val_files=null R.val_kwargs={do_sample:true,temperature:0.6,n:8}": "eval.temperature=0 eval.group_size=1",
+    "A.use_kl_loss=True A.kl_loss_coef=0 A.kl_loss_type=mse": "algorithm.kl_estimator=k3",
     GRPO: "algorithm.name=grpo algorithm.correction=none rollout.group_size=4",
     GRPO + "algorithm.norm_adv_by_std_in_grpo=False": "algorithm.name=dr_grpo algorithm.aggregation=token-mean",
     GRPO + "A.clip_ratio_high=0.28 A.clip_ratio_c=10 algorithm.filter_groups.enable=True": (
@@ -238,6 +253,11 @@ def test_a_launch_gives_these_settings(launch):
         (NODES + "A.fsdp_config.fsdp_size=6", "A.fsdp_config.fsdp_size", "16"),
         (NODES + VLLM + "R.tensor_model_parallel_size=16", "R.tensor_model_parallel_size", "one node"),
         (VLLM + "+R.engine_kwargs.vllm.kv_cache_dtype=fp8", "R.engine_kwargs.vllm.kv_cache_dtype", "trained"),
+        ("trainer.resume_mode=resume_path trainer.resume_from_path=a", "trainer.resume_from_path", "merge"),
+        ("data.custom_cls.path=a.py", "data.custom_cls.path", "files"),
+        ("model_engine=veomni A.optim.lr_decay_ratio=0.5", "A.optim.lr_decay_ratio", "last step"),
+        ("model_engine=torchtitan A.optim.eps=1e-15", "A.optim.eps", "1e-8"),
+        ("model_engine=vemoni", "model_engine", "veomni"),
         ("trainer.nnodes=0", "trainer.nnodes", "at least 1"),
         ("trainer.device=tpu", "trainer.device", "npu"),
     ],
@@ -259,6 +279,42 @@ def test_what_is_off_or_only_tunes_verl_changes_nothing():
     assert Counter(note.verdict for note in conversion.notes if note.verdict != "default") == {"not needed": 11}
 
 
+@pytest.mark.parametrize(
+    "word",
+    [
+        "+A.optim.override_optimizer_config.overlap_cpu_optimizer_d2h_h2d=True",
+        "+A.optim.override_optimizer_config.fused=True",
+        "+A.optim.override_optimizer_config.adam_eps=1e-8",
+        "trainer.resume_from_path=checkpoints/global_step_5",
+        "+M.override_config.model_config.max_position_embeddings=32768",
+        r"+A.fsdp_config.turbo_config.plan={layers.\{*\}:{}}",
+        "data.custom_cls.name=Mine",
+        "M.mtp.enable_train=True",
+        "C.rollout_is_batch_normalize=True",
+        "actor_rollout_ref.ref.optim.lr=1e-3",
+        "+actor_rollout_ref.ref.model.path=other",
+        "R.multi_turn.max_assistant_turns=5",
+    ],
+)
+def test_a_key_that_cannot_change_the_result_is_not_needed(word):
+    conversion = convert(words(word))
+    assert [note.verdict for note in conversion.notes if note.verdict != "default"] == ["not needed"]
+    assert conversion.settings == convert([]).settings
+
+
+def test_an_engines_default_gets_a_note():
+    notes = "\n".join(map(str, convert(["model_engine=veomni"]).notes))
+    assert "default    actor_rollout_ref.actor.optim.lr_scheduler_type=cosine -> train.lr_schedule=cosine" in notes
+
+
+@pytest.mark.parametrize("path", ["r.py", "null"])
+def test_a_secret_goes_into_the_yaml_and_not_into_the_notes(from_verl, path):
+    result = from_verl(f"custom_reward_function.path={path}", "+custom_reward_function.reward_kwargs.auth=sk-4711")
+    assert ("sk-4711" in result.stdout) == (path == "r.py")
+    assert "reward_kwargs.auth=<hidden>" in result.stderr
+    assert "sk-4711" not in result.stderr
+
+
 def test_a_colocated_launch_puts_a_trainer_and_an_engine_on_each_device():
     resolved = load(convert(words(NODES + VLLM + "R.tensor_model_parallel_size=4")))
     pools = Pools(resolved, KINDS["cuda"], None)
@@ -276,7 +332,7 @@ def test_no_argument_that_the_engine_refuses_is_passed_on():
 KEYS = [*DEFAULTS, *RENAMED, "data.custom_cls.path", "no.such.key", f"{SHORT['T']}.b.key"]
 VALUES = ["0", "1", "4", "-1", "0.5", "True", "False", "null", "x", "token", "[a]", "[", "$X", "${data.seed}", "{}"]
 BASES = ["", GRPO, TEACHER, ASYNC, OVERLONG, "trainer.v1.trainer_mode=separate_async", "C.bypass_mode=True"]
-BASES += [NODES + VLLM, NODES + OWN_POOL + TEACHER]
+BASES += ["model_engine=veomni", "data.val_files=null", NODES + VLLM, NODES + OWN_POOL + TEACHER]
 
 
 @settings(max_examples=60)

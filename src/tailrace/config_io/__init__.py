@@ -1,8 +1,9 @@
 """Reading settings, writing them down, and showing them without their secrets."""
 
-from tailrace.config_io.reader import Reader, describe, help_text, load_settings
+from tailrace.config_io.layers import load_settings
+from tailrace.config_io.reader import Reader, describe, help_text
 from tailrace.config_io.record import dump_settings, plain_settings
-from tailrace.config_io.secrets import public_settings, scrub
+from tailrace.config_io.secrets import public_settings, public_value, scrub
 
 __all__ = [
     "Reader",
@@ -12,5 +13,6 @@ __all__ = [
     "load_settings",
     "plain_settings",
     "public_settings",
+    "public_value",
     "scrub",
 ]

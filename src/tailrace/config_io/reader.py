@@ -2,17 +2,17 @@
 
 import difflib
 import os
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
-from ruamel.yaml import YAML
-from ruamel.yaml.error import YAMLError
 
 from tailrace.config import Settings
+from tailrace.config_io.parsing import MOST_LEVELS, BadYaml, parse_yaml, too_deep
 from tailrace.errors import InputError
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
@@ -46,35 +46,54 @@ class Reader(Generic[Model]):
 
     def load(self, *sources: Source) -> Model:
         """Merge the sources; a later one wins."""
+        return self.validate(entry for source in sources for entry in self.flatten(self.read(source)))
+
+    def validate(self, entries: Iterable[tuple[str, Any]]) -> Model:
+        """Make the settings from dotted keys and their values; a later one wins."""
         tree: dict[str, Any] = {}
-        for source in sources:
-            for key, value in self._flatten(self._read(source)):
-                *parents, name = key.split(".")
-                node = tree
-                for parent in parents:
-                    # A copy, so that `reward.kwargs.x=1` never writes into a caller's own dictionary.
-                    node[parent] = dict(node[parent]) if isinstance(node.get(parent), Mapping) else {}
-                    node = node[parent]
-                node[name] = value
+        for key, value in entries:
+            *parents, name = key.split(".")
+            if len(parents) > MOST_LEVELS or too_deep(value):
+                raise InputError(
+                    f"{self.setting_of(key)} contains itself, or is nested more than {MOST_LEVELS} levels deep"
+                )
+            node = tree
+            for parent in parents:
+                # A copy, so that `reward.kwargs.x=1` never writes into a caller's own dictionary.
+                node[parent] = dict(node[parent]) if isinstance(node.get(parent), Mapping) else {}
+                node = node[parent]
+            node[name] = value
         try:
             return self._model.model_validate(tree)
         except ValidationError as error:
             raise InputError("\n".join(dict(map(self._explain, reversed(error.errors()))).values())) from None
 
-    def _read(self, source: Source) -> Mapping[Any, Any]:
+    def setting_of(self, key: str) -> str:
+        """Return the setting that holds a dotted key, as `reward.kwargs` holds `reward.kwargs.scale`."""
+        return next(setting for setting in self._fields if f"{key}.".startswith(f"{setting}."))
+
+    def is_word(self, source: Source) -> bool:
+        """Tell `key=value` from a path, even one such as runs/lr=1e-6/config.yaml."""
+        if not isinstance(source, str) or "=" not in source:
+            return False
+        return "/" not in source.partition("=")[0] or source.startswith(self._mappings)
+
+    def read(self, source: Source) -> Mapping[Any, Any]:
         if isinstance(source, Mapping):
             return source
-        if isinstance(source, str) and "=" in source:
-            key, _, text = source.partition("=")
-            if "/" not in key or key.startswith(self._mappings):  # or it is a path, such as runs/lr=1e-6/config.yaml
-                return {key: self._parse_word(key, text)}
+        if self.is_word(source):
+            key, _, text = str(source).partition("=")
+            value = self._parse_word(key, text)
+            if value is None and key in self._main:  # `distill=null` switches off, unlike an empty section in a file
+                key = f"{key}.{self._main[key]}"
+            return {key: value}
         try:
             with Path(source).expanduser().open("rb") as file:
-                content = YAML(typ="safe").load(file)
+                content = parse_yaml(file)
         except OSError as error:
             raise InputError(f"{source}: {error.strerror}. Give a YAML file of settings, or key=value.") from None
-        except (YAMLError, ValueError) as error:
-            raise InputError(f"{source} is not valid YAML: {str(error).partition('To suppress')[0].strip()}") from None
+        except BadYaml as error:
+            raise InputError(f"{source} cannot be read as YAML: {error}") from None
         if not isinstance(content, dict | None):
             raise InputError(f"{source} should hold settings, one `key: value` a line")
         return content or {}
@@ -85,19 +104,21 @@ class Reader(Generic[Model]):
         if takes_text and text != "null":
             return text
         try:
-            return YAML(typ="safe").load(text)
-        except (YAMLError, ValueError):
-            raise InputError(f"{key}: cannot read the value {text!r}; check its quotes and brackets") from None
+            return parse_yaml(text)
+        except BadYaml as error:
+            raise InputError(f"{key}: cannot read the value; check its quotes and brackets ({error})") from None
 
-    def _flatten(self, given: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    def flatten(self, given: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
         for name, value in given.items():
             key = f"{prefix}{name}"
             if key in self._sections and isinstance(value, Mapping | None):
-                yield from self._flatten(value or {}, f"{key}.")
+                yield from self.flatten(value or {}, f"{key}.")
             elif key in self._main:
                 yield f"{key}.{self._main[key]}", value
             elif key in self._sections:
                 raise InputError(f"{key} is a section, not a setting. It holds {', '.join(self._keys_in(key))}.")
+            elif f"{key}.".startswith(self._mappings) and (joined := _joined_name(value)):
+                raise InputError(f"{key}: write a colon and a space between {joined} and its value")
             elif key in self._fields or key.startswith(self._mappings):
                 yield key, value
             else:
@@ -116,22 +137,13 @@ class Reader(Generic[Model]):
         )
 
     def _explain(self, error: ErrorDetails) -> tuple[str, str]:
-        path = ".".join(map(str, error["loc"]))
-        key = next(key for key in self._fields if f"{path}.".startswith(f"{key}."))
+        key = self.setting_of(".".join(map(str, error["loc"])))
         reason = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-        return key, f"{key} cannot be {error['input']!r}: {reason}. ({self._fields[key].description})"
+        given = "that" if f"{key}." in self._mappings else f"{error['input']!r:.200}"  # a mapping may hold secrets
+        return key, f"{key} cannot be {given}: {reason}. ({self._fields[key].description})"
 
 
-load_settings = Reader(
-    Settings,
-    main={
-        "model": "path",
-        "lora": "rank",
-        "data": "train",
-        "reward": "function",
-        "tools": "functions",
-        "algorithm": "name",
-        "distill": "teacher",
-    },
-    usual={"learning_rate": "train.lr", "batch_size": "train.groups_per_step", "n": "rollout.group_size"},
-).load
+def _joined_name(value: Any) -> str | None:
+    """Return the `a` of `{a:1}` or `{a=1}`, which YAML reads as one long name with no value."""
+    empty = [name for name, item in value.items() if item is None] if isinstance(value, Mapping) else []
+    return next((joined[1] for name in empty if (joined := re.match(r"(\w+)[:=].", str(name)))), None)

@@ -34,8 +34,13 @@ _SHORTEST_PIECE = 8
 
 def public_settings(settings: Settings) -> dict[str, Any]:
     """Return the nested plain settings with their secrets hidden. They still load as settings."""
-    public: dict[str, Any] = _map_values(_public_value, plain_settings(settings))
+    public: dict[str, Any] = public_value("", plain_settings(settings))
     return public
+
+
+def public_value(key: str, value: Any) -> Any:
+    """Return one setting's plain value with its secrets hidden."""
+    return _map_values(_public_scalar, value, key)
 
 
 def scrub(text: str, settings: Settings) -> str:
@@ -62,7 +67,7 @@ def _map_values(change: Callable[[str, Any], Any], node: Any, key: str = "") -> 
     return change(key, node)
 
 
-def _public_value(key: str, value: Any) -> Any:
+def _public_scalar(key: str, value: Any) -> Any:
     if _is_hidden(key, value):
         return HIDDEN
     for secret in _in_addresses(value):

@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from tailrace.config import Settings
 from tailrace.config_io import load_settings
-from tailrace.conflicts import training_conflicts
+from tailrace.conflicts import ineffective, training_conflicts
 from tailrace.errors import InputError
 from tailrace.verl.algorithm import map_algorithm
 from tailrace.verl.command import read_command
@@ -65,21 +66,28 @@ def convert(words: Iterable[str]) -> Conversion:
     for stage in STAGES:
         stage(launch)
     judge_leftovers(launch)
+    for setting, reason in ineffective.in_training(_valid_settings(launch)).items():
+        launch.withdraw(setting, reason)
+    _check(launch)
     written = essentials(launch.settings)
-    _check(launch, written)
     return Conversion(written, sorted(launch.notes(written), key=lambda note: list(Verdict).index(note.verdict)))
 
 
-def _check(launch: Launch, written: dict[str, Any]) -> None:
-    """What `tailrace train` would refuse is refused now, under the key of verl's that led to it."""
+def _valid_settings(launch: Launch) -> Settings:
+    """Load the settings. A value that `tailrace train` would refuse is left out, and refused under verl's key."""
+    written = essentials(launch.settings)
     try:
-        settings = load_settings(written)
+        return load_settings(written)
     except InputError as error:
-        invalid = {line.split()[0]: line for line in str(error).splitlines()}
+        invalid = {line.split()[0].removesuffix(":"): line for line in str(error).splitlines()}
         for setting, problem in invalid.items():
             _blame(launch, setting, problem)
-        settings = load_settings({key: value for key, value in written.items() if key not in invalid})
-    for problem in training_conflicts(settings):
+        return load_settings({key: value for key, value in written.items() if key not in invalid})
+
+
+def _check(launch: Launch) -> None:
+    """Refuse the conflicts that `tailrace train` would, under the key of verl's that led to each."""
+    for problem in training_conflicts(_valid_settings(launch)):
         named = [name for name in re.findall(r"\w+(?:\.\w+)*", problem) if name in launch.sources]
         # A refused value has a stand-in, whose conflicts are not the user's.
         if not any(map(launch.rests_on_a_refusal, named)):

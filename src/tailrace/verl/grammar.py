@@ -49,10 +49,10 @@ def _items(text: str, closer: str) -> tuple[list[tuple[str, Any]], str]:
     while not (text := text.lstrip()).startswith(closer):
         name = ""
         if closer == "}" and text:
-            named = re.match(r"""(['"]?)([^:,{}'"]+)\1\s*:""", text)
+            named = re.match(r"""(['"]?)((?:\\.|[^:,{}'"\\])+)\1\s*:""", text)
             if not named:
                 raise ValueError("a dictionary is written {name:value,name:value}")
-            name, text = named[2].strip(), text[named.end() :]
+            name, text = _unescape(named[2].strip()), text[named.end() :]
         item, text = _value(text)
         items.append((name, item))
         if not text:
@@ -70,4 +70,8 @@ def _scalar(text: str) -> Any:
         return int(text)
     if re.fullmatch(rf"[+-]?(?:{_FLOAT})", text, re.IGNORECASE):
         return float(text)
+    return _unescape(text)
+
+
+def _unescape(text: str) -> str:
     return re.sub(r"\\([\\()\[\]{}:=, \t])", r"\1", text)

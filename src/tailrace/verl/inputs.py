@@ -94,9 +94,8 @@ def map_sampling(launch: Launch) -> None:
     if launch[total] and launch[total] < launch["data.max_prompt_length"] + launch["data.max_response_length"]:
         launch.refuse(total, "it cuts answers short of data.max_response_length; lower that or the prompts' limit")
     launch.skip("the limits on prompts and answers decide it", total)
-    if launch[turns := f"{ROLLOUT}.multi_turn.max_assistant_turns"]:
-        launch.copy("tools.max_turns", turns, "it applies once tools.functions is set; see docs/tools.md")
-    launch.skip("tools.max_turns limits the turns of a run with tools", turns)
+    turns = f"{ROLLOUT}.multi_turn.max_assistant_turns"
+    launch.skip("there are no tools yet; give it as tools.max_turns when you add them, as in docs/tools.md", turns)
 
     if launch[f"{VAL}.do_sample"] and launch[f"{VAL}.temperature"]:
         launch.copy("eval.group_size", f"{VAL}.n")

@@ -64,6 +64,9 @@ _SECTIONS: dict[str, dict[str, Any]] = {
         "min_lr": 0.0,
         "min_lr_ratio": 0.0,
         "num_cycles": 0.5,
+        "lr_decay_ratio": 1.0,
+        "override_optimizer_config.adam_beta1": 0.9,
+        "override_optimizer_config.adam_beta2": 0.999,
     },
     ROLLOUT: {
         "name": str,
@@ -144,6 +147,15 @@ _FLAT = {f"{section}.{name}": entry for section, names in _SECTIONS.items() for 
 DEFAULTS: dict[str, Any] = {key: None if isinstance(entry, type) else entry for key, entry in _FLAT.items()}
 TYPES: dict[str, type] = {key: entry if isinstance(entry, type) else type(entry) for key, entry in _FLAT.items()}
 
+# What differs from the above with each of verl's training engines, which `model_engine` chooses.
+ENGINE_DEFAULTS: dict[str, dict[str, Any]] = {
+    "dp": {},
+    "megatron": {},
+    "mindspeed": {},
+    "veomni": {f"{OPTIM}.lr_scheduler_type": "cosine"},
+    "torchtitan": {f"{OPTIM}.lr_scheduler_type": "linear"},
+}
+
 # Where null means something else than the default.
 NULLABLE = (f"{ACTOR}.clip_ratio_low", f"{ACTOR}.clip_ratio_high", "rollout.total_rollout_steps", "data.val_files")
 
@@ -168,6 +180,12 @@ RENAMED = {
     f"{ACTOR}.grad_clip": f"{OPTIM}.clip_grad",
     f"{OPTIM}.warmup_style": f"{OPTIM}.lr_scheduler_type",
     f"{OPTIM}.lr_decay_style": f"{OPTIM}.lr_scheduler_type",
+    f"{OPTIM}.decay_type": f"{OPTIM}.lr_scheduler_type",
+    f"{OPTIM}.lr_min": f"{OPTIM}.min_lr",
+    f"{OPTIM}.min_lr_factor": f"{OPTIM}.min_lr_ratio",
+    f"{OPTIM}.lr_start": f"{OPTIM}.lr_warmup_init",
+    f"{OPTIM}.name": f"{OPTIM}.optimizer",
+    f"{ACTOR}.veomni.fsdp_size": f"{ACTOR}.fsdp_config.fsdp_size",
 }
 
 

@@ -5,8 +5,9 @@ from collections.abc import Collection, Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
+from tailrace.config_io import public_value
 from tailrace.verl.command import Command
-from tailrace.verl.keys import CORRECTION, DEFAULTS, ROLLOUT, current_name
+from tailrace.verl.keys import CORRECTION, DEFAULTS, ENGINE_DEFAULTS, FUNCTION, ROLLOUT, current_name
 from tailrace.verl.notes import Note, Verdict, show
 from tailrace.verl.values import resolve
 
@@ -30,7 +31,9 @@ class Launch:
             except ValueError as error:
                 self.refuse(key, str(error))
         self._defaults = dict(DEFAULTS)
-        self.mode = self._choose_mode(" ".join(command.programs))
+        programs = " ".join(command.programs)
+        self.mode = self._choose_mode(programs)
+        self.training_engine = self._choose_training_engine(programs)
 
     def _choose_spellings(self, given: Mapping[str, Any]) -> dict[str, str]:
         """As in verl, an old name wins over the new one unless it is null."""
@@ -56,6 +59,14 @@ class Launch:
             return self.choice("trainer.v1.trainer_mode", ("sync", "colocate_async", "separate_async"))
         self._defaults |= {f"{CORRECTION}.bypass_mode": True, "trainer.v1.trainer_mode": mode}
         return mode
+
+    def _choose_training_engine(self, programs: str) -> str:
+        """Each has defaults of its own for the optimiser, and reads other keys of it."""
+        self._defaults["model_engine"] = "megatron" if "megatron" in programs else "dp"
+        engine = self.choice("model_engine", tuple(ENGINE_DEFAULTS))
+        self._defaults |= ENGINE_DEFAULTS[engine]
+        self.skip("Tailrace's own trainer trains the model, with this engine's defaults", "model_engine")
+        return engine
 
     def __getitem__(self, key: str) -> Any:
         """A value that was refused reads as the default, so that the other keys still get their verdicts."""
@@ -91,6 +102,13 @@ class Launch:
         for key in self.matching(*patterns):
             self._skipped.setdefault(key, reason)
 
+    def withdraw(self, setting: str, reason: str) -> None:
+        """Take back a setting that turned out to have no effect."""
+        del self.settings[setting]
+        keys = self.sources.pop(setting)
+        self._remarks.pop(keys[0], None)
+        self.skip(reason, *keys)
+
     def refuse(self, key: str, reason: str) -> None:
         self._refused.setdefault(key, reason)
 
@@ -107,7 +125,10 @@ class Launch:
         shown = [keys[0] for setting, keys in self.sources.items() if setting in written and not {*keys} & {*self._raw}]
         for key in dict.fromkeys([*self._raw, *shown, *self._remarks, *self._refused]):
             given, value = key in self._raw, self._values.get(key, self._raw.get(key, self[key]))
-            targets = [f"{name}={show(self.settings[name])}" for name, keys in self.sources.items() if key in keys]
+            names = [name for name, keys in self.sources.items() if key in keys]
+            targets = [f"{name}={show(public_value(name, self.settings[name]))}" for name in names]
+            own_name = key.replace(f"{FUNCTION}.reward_kwargs", "reward.kwargs")
+            value = public_value(names[0] if names else own_name, value)
             if key in self._refused:
                 verdict, text = Verdict.REFUSED, ("" if given else "(verl's default) ") + self._refused[key]
             elif targets:

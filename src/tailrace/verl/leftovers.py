@@ -35,6 +35,7 @@ UNSUPPORTED: list[tuple[str, tuple[Any, ...], str]] = [
     ("*.moe_aux_loss_coeff *.moe_z_loss_coeff", OFF, "there are no auxiliary losses on the router"),
     ("*.mtp.enable*", OFF, "there is no multi-token prediction"),
     ("*.qat.enable *.quantization *.quantization_config_file *.fp8", OFF, "there is no quantisation"),
+    ("*.qat_implementation", ("none", *OFF), "there is no quantisation"),
     ("*.router_replay.mode *.enable_rollout_routing_replay", ("disabled", *OFF), "expert routing is not replayed"),
     ("actor_rollout_ref.ref.model actor_rollout_ref.ref.model.path", OFF, "the reference is the starting model"),
     (
@@ -51,9 +52,10 @@ UNSUPPORTED: list[tuple[str, tuple[Any, ...], str]] = [
     (f"{ROLLOUT}.skip_rollout {ROLLOUT}.skip.enable skip.*.enable", OFF, "answers are never replayed from a dump"),
     (f"{OPTIM}.optimizer", ("AdamW", "adamw", "adam"), "the optimiser is AdamW"),
     (f"{OPTIM}.optimizer_impl", ("torch.optim",), "the optimiser is torch's AdamW"),
+    (f"{OPTIM}.eps {OPTIM}.override_optimizer_config.*eps", (1e-8,), "AdamW's epsilon is 1e-8"),
+    (f"{OPTIM}.override_optimizer_config.amsgrad", OFF, "the optimiser is plain AdamW"),
     (f"{OPTIM}.override_optimizer_config*", (None, {}), "AdamW takes only lr, betas and weight_decay"),
     (f"{OPTIM}.lr_warmup_init", OFF, "the warm-up rises from zero"),
-    (f"{OPTIM}.weight_decay_incr_style", ("constant",), "the weight decay is constant"),
     (f"{ACTOR}.use_token_level_loss", (True,), "give loss_agg_mode in its place"),
     (f"{ACTOR}.use_rollout_log_probs", (True,), f"give {CORRECTION}.bypass_mode in its place"),
     ("async_training.compute_prox_log_prob", OFF, f"give {CORRECTION}.bypass_mode=False in its place"),
@@ -64,18 +66,42 @@ UNSUPPORTED: list[tuple[str, tuple[Any, ...], str]] = [
     ("algorithm.use_pf_ppo", OFF, "answers are not resampled by their rewards"),
     (f"{DISTILL}.policy_loss_mode", ("vanilla",), "distillation has no policy loss settings of its own"),
     (f"{DISTILL}.clip_ratio*", (0.2,), "distillation has no policy loss settings of its own"),
-    ("trainer.resume_from_path", OFF, "verl's checkpoints are not read; merge one, and give it as the model"),
+    (
+        "trainer.resume_from_path *.load_checkpoint_path",
+        OFF,
+        "verl's checkpoints are not read; merge one, and give it as the model",
+    ),
 ]
 
 # These outrank the table above, whose patterns are wider.
 EXCEPTIONS = {
     "Tailrace supplies its own attention": "*.override_config.*attn_implementation",
     "going beyond the model's positions only brings a warning; if its RoPE scaling reads this, edit config.json": """
-        *.override_config.max_position_embeddings
+        *.override_config.max_position_embeddings *.override_config.model_config.max_position_embeddings
     """,
     "the optimiser's state stays on the device, in float32": """
         *.override_optimizer_config.*offload* *.override_optimizer_config.*use_precision_aware_optimizer
+        *.override_optimizer_config.pin_cpu_* *.override_optimizer_config.*_dtype
+        *.override_optimizer_config.store_param_remainders
     """,
+    "it changes how the optimiser's step is run, and not its result": """
+        *.override_optimizer_config.overlap_* *.override_optimizer_config.use_distributed_optimizer
+        *.override_optimizer_config.fused *.override_optimizer_config.foreach *.override_optimizer_config.capturable
+    """,
+    "the engine has a cache, and the trainer has none": "*.override_config.*use_cache",
+    "it sets up Hydra": "*._target_",
+}
+
+# Keys that verl reads only if another one is set: their patterns, and that one.
+DEPENDENT = {
+    "data.custom_cls.name": "data.custom_cls.path",
+    "data.datagen.name": "data.datagen.path",
+    "data.sampler.class_name": "data.sampler.class_path",
+    "trainer.v1.sampler.custom_sampler.name": "trainer.v1.sampler.custom_sampler.path",
+    f"{ROLLOUT}.agent.custom_async_server.name": f"{ROLLOUT}.agent.custom_async_server.path",
+    f"{MODEL}.mtp.enable_*": f"{MODEL}.mtp.enable",
+    f"{CORRECTION}.rollout_is_batch_normalize": f"{CORRECTION}.rollout_is",
+    f"{DISTILL}.policy_loss_mode {DISTILL}.clip_ratio*": f"{DISTILL}.use_policy_gradient",
 }
 
 NOT_NEEDED = {
@@ -108,6 +134,8 @@ NOT_NEEDED = {
     "`seed` decides the order of the prompts, and so the mini-batches, and the sampling": f"""
         {ACTOR}.shuffle {ACTOR}.data_loader_seed {ROLLOUT}.seed {ROLLOUT}.full_determinism
     """,
+    "the reference is not trained": "actor_rollout_ref.ref.optim.*",
+    "verl gives Megatron one weight decay for the start and the end": f"{OPTIM}.weight_decay_incr_style",
     "it follows from other keys": f"*.rollout_n rollout.n {OPTIM}.total_training_steps",
     "the first step already trains, at lr / warmup_steps": f"{OPTIM}.zero_indexed_step",
     "it tunes a feature that is off, or is refused by its own key": f"""
@@ -155,6 +183,7 @@ NOT_NEEDED = {
 
 
 def judge_leftovers(launch: Launch) -> None:
+    _skip_unread(launch)
     for key in launch.undecided():
         feature = next((row for row in UNSUPPORTED if _fits(key, row[0])), None)
         if reason := _reason(key, EXCEPTIONS if feature else NOT_NEEDED):
@@ -165,6 +194,16 @@ def judge_leftovers(launch: Launch) -> None:
             launch.skip(f"{show(launch[key])} asks for nothing that Tailrace lacks", key)
         else:
             launch.refuse(key, feature[2])
+
+
+def _skip_unread(launch: Launch) -> None:
+    for patterns, switch in DEPENDENT.items():
+        if not launch[switch]:
+            launch.skip(f"verl reads it only with {switch}", *patterns.split())
+    if launch["trainer.resume_mode"] != "resume_path":
+        launch.skip("verl reads it only with trainer.resume_mode=resume_path", "trainer.resume_from_path")
+    if not any(launch.settings.get(f"algorithm.{name}") for name in ("kl_coef", "kl_reward_coef")):
+        launch.skip("there is no KL term, and so no reference", "actor_rollout_ref.ref.model*")
 
 
 def _fits(key: str, patterns: str) -> bool:

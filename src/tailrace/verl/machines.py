@@ -14,7 +14,7 @@ NOT_NEEDED = {
         actor_rollout_ref.ref.strategy actor_rollout_ref.ref.fsdp_config.*
     """,
     "train.shards splits the trained model by FSDP2, a layer at a time, and nothing is offloaded": """
-        model_engine *.strategy *.fsdp_config.* *.fsdp.* *.enable_activation_offload *.use_precision_aware_optimizer
+        *.strategy *.fsdp_config.* *.fsdp.* *.enable_activation_offload *.use_precision_aware_optimizer
     """,
     "transformers defines the model, and Tailrace's own trainer trains it": """
         *.megatron.* *.veomni.* *.torchtitan.* *.load_weight *.layer_name_map.*

@@ -1,9 +1,10 @@
-"""Steps, batches, staleness and the optimiser."""
+"""Steps, batches and staleness."""
 
 import math
 
-from tailrace.verl.keys import ACTOR, DEFAULTS, OPTIM
+from tailrace.verl.keys import ACTOR
 from tailrace.verl.launch import Launch
+from tailrace.verl.optimiser import map_optimiser
 
 MINI_BATCH = f"{ACTOR}.ppo_mini_batch_size"
 BATCH = "data.train_batch_size"
@@ -24,7 +25,7 @@ def map_schedule(launch: Launch) -> None:
         launch.copy("train.keep_checkpoints", keep)
     elif keep in launch or launch["trainer.save_freq"] > 0:
         launch.put("train.keep_checkpoints", 2, keep, remark="verl keeps them all; raise this to keep more")
-    _optimiser(launch, horizon)
+    map_optimiser(launch, horizon)
     reason = f"the launch is for verl's {launch.mode} trainer, which does not read it"
     launch.skip(reason, MODE, "trainer.v1.*.num_warmup_batches", "*.parameter_sync_step", "*.max_off_policy_threshold")
 
@@ -75,34 +76,3 @@ def _fully_async(launch: Launch) -> tuple[int, int | None]:
     launch.skip("verl's fully asynchronous trainer does not read it", BATCH, STEPS)
     # verl gives its scheduler the number of syncs as the horizon, although it advances it at every step.
     return interval, None if prompts is None else prompts // (groups * interval)
-
-
-def _optimiser(launch: Launch, horizon: int | None) -> None:
-    for setting, name in (("lr", "lr"), ("betas", "betas"), ("weight_decay", "weight_decay")):
-        launch.copy(f"train.{setting}", f"{OPTIM}.{name}")
-    launch.copy("train.max_grad_norm", f"{OPTIM}.clip_grad")
-
-    steps, ratio = f"{OPTIM}.lr_warmup_steps", f"{OPTIM}.lr_warmup_steps_ratio"
-    if launch[steps] > 0:
-        launch.copy("train.warmup_steps", steps)
-        launch.skip("lr_warmup_steps takes its place", ratio)
-    else:
-        if launch[ratio] and horizon is None:
-            launch.refuse(ratio, "the number of steps depends on the size of the data; give lr_warmup_steps")
-        launch.put("train.warmup_steps", int(launch[ratio] * (horizon or 0)), ratio, steps)
-
-    kind = f"{OPTIM}.lr_scheduler_type"
-    schedule = launch.choice(kind, ("constant", "cosine", "linear"))
-    early = schedule != "constant" and launch.mode == "fully_async" and launch.settings["train.publish_every"] > 1
-    remark = "it falls over the whole run; verl's falls within as many steps as the run has syncs" if early else ""
-    launch.put("train.lr_schedule", schedule, kind, remark=remark)
-    if schedule != "constant":
-        share, floor, peak = f"{OPTIM}.min_lr_ratio", f"{OPTIM}.min_lr", launch[f"{OPTIM}.lr"]
-        launch.put("train.min_lr_ratio", launch[share] or (peak and launch[floor] / peak), share, floor)
-    launch.skip("the learning rate is constant", f"{OPTIM}.min_lr", f"{OPTIM}.min_lr_ratio")
-    reason = "a schedule falls once, and reaches its floor at the last step"
-    for key in (f"{OPTIM}.{name}" for name in ("num_cycles", "lr_decay_steps")):
-        usual = (None, horizon) if key.endswith("steps") else (DEFAULTS[key],)
-        if schedule != "constant" and launch[key] not in usual:
-            launch.refuse(key, reason)
-        launch.skip("the learning rate is constant" if schedule == "constant" else reason, key)

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from tailrace.config import GROUP_BASELINES, Settings
 
 
-def training_conflicts(settings: Settings) -> list[str]:
-    return [*_run(settings), *_algorithm(settings), *_distillation(settings), *_answers(settings), *_idle(settings)]
+def in_training(settings: Settings) -> list[str]:
+    return [*_run(settings), *_algorithm(settings), *_distillation(settings), *_answers(settings)]
 
 
-def evaluation_conflicts(settings: Settings) -> list[str]:
+def in_evaluation(settings: Settings) -> list[str]:
     unset = ["data.val is not set: name a file of prompts, as in data.val=test.jsonl"]
     return [*([] if settings.data.val else unset), *_answers(settings)]
 
@@ -92,11 +92,3 @@ def _answers(settings: Settings) -> Iterator[str]:
             f"eval.group_size={settings.eval.group_size} asks for several answers, but eval.temperature is 0, "
             "so they would all be the same"
         )
-
-
-def _idle(settings: Settings) -> Iterator[str]:
-    """A section whose switch was forgotten. One that is switched off on purpose may keep its other settings."""
-    for section, switch in (("lora", "rank"), ("distill", "teacher")):
-        given = getattr(settings, section).model_fields_set - {"response_key"}
-        if given and switch not in given:
-            yield f"{section}.{min(given)} does nothing, since {section}.{switch} is not set"
