@@ -100,6 +100,11 @@ def test_every_listed_eos_id_stops(folder):
     edit(folder / "generation_config.json", eos_token_id=[2, 7])
     edit(folder / "config.json", eos_token_id=9)
     assert stop_tokens(folder, load_tokenizer(folder)) == {2, 7, 9}
+    edit(folder / "generation_config.json", eos_token_id=["7", 8.0])
+    assert stop_tokens(folder, load_tokenizer(folder)) == {2, 7, 8, 9}
+    edit(folder / "generation_config.json", eos_token_id="</s>")
+    with pytest.raises(InputError, match=r"eos_token_id in generation_config\.json that is not a token's number"):
+        stop_tokens(folder, load_tokenizer(folder))
 
 
 def test_the_weights_are_those_that_transformers_would_read(folder):

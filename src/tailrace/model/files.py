@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.errors import LocalEntryNotFoundError
 from safetensors import safe_open
@@ -112,7 +113,8 @@ def stop_tokens(
     """
     listed: list[Any] = [tokenizer.eos_token_id, end_of_turn_token(tokenizer, template_options or {})]
     for name in ("config.json", "generation_config.json"):
-        ids = _settings(folder, name).get("eos_token_id")
+        with _refusing(str(folder), f"has an eos_token_id in {name} that is not a token's number, or a list of them"):
+            ids = msgspec.convert(_settings(folder, name).get("eos_token_id"), int | list[int] | None, strict=False)
         listed += ids if isinstance(ids, list) else [ids]
     return frozenset(listed) - {None}
 
