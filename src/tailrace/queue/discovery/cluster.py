@@ -1,0 +1,115 @@
+"""Offering a queue's address to a Ray cluster, through a named actor, which is how TransferQueue is found too.
+
+Ray's workers are no descendants of the driver, and may be on other nodes. Only who can call actors can read the
+address, and the actor dies with the process that offers it. Ray is never imported or started here.
+"""
+
+import os
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+from tailrace.inherited import keep_in_forks
+from tailrace.resources import RAY_FULL_PRIORITY
+
+_NAME = {"name": "default-queue", "namespace": "tailrace-queue"}
+_PATIENCE_S = 120.0
+_forked_from_ray = False
+
+
+class Offer:
+    """`address` is what the cluster is offered: this process's, unless another offered its own first."""
+
+    def __init__(self, address: str) -> None:
+        class QueueAddress:  # a local class travels by value, so the actor does not import torch
+            def __init__(self, address: str) -> None:
+                self._address = address
+
+            def get(self) -> str:
+                return self._address
+
+        ray, self._actor, self._pid = sys.modules["ray"], None, os.getpid()
+        keep_in_forks(self)
+        context = ray.get_runtime_context()
+        self._job = _job()
+        # On this node and outside any placement group, so that nothing else takes it down.
+        here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(context.get_node_id(), soft=True)
+        kind = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1, runtime_env=RAY_FULL_PRIORITY)(QueueAddress)
+        deadline = time.monotonic() + _PATIENCE_S
+        while True:
+            try:
+                self._actor, self.address = kind.options(**_NAME, scheduling_strategy=here).remote(address), address
+                return
+            except ValueError:  # the name is taken, though perhaps by an actor that is dying
+                if found := find():
+                    self.address = found
+                    return
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(0.1)
+
+    def is_current(self) -> bool:
+        """Whether this process is still in the cluster that the offer was made to."""
+        return self._pid == os.getpid() and joined() and self._job == _job()
+
+    def withdraw(self) -> None:
+        if self._actor is not None and self.is_current():
+            sys.modules["ray"].kill(self._actor)
+
+
+def joined() -> bool:
+    return not _forked_from_ray and _is_initialized()
+
+
+def is_driver() -> bool:
+    ray = sys.modules["ray"]
+    return bool(ray.get_runtime_context().worker.mode == ray.SCRIPT_MODE)
+
+
+def node_address() -> str | None:
+    """Returns the IPv4 address at which the other nodes reach this one, and where Ray itself listens."""
+    address = sys.modules["ray"].util.get_node_ip_address() if joined() else None
+    return None if address is None or ":" in address else address
+
+
+def find() -> str | None:
+    if _forked_from_ray:
+        raise RuntimeError("a forked process cannot ask Ray for its queue: call init() before the fork")
+    if not joined():
+        return None
+    ray = sys.modules["ray"]
+    try:
+        return ray.get(ray.get_actor(**_NAME).get.remote(), timeout=_PATIENCE_S)
+    except (ValueError, ray.exceptions.RayActorError):
+        return None
+    except TimeoutError:
+        raise ConnectionError(f"Ray's actor {_NAME['name']}, which has the queue's address, does not answer") from None
+
+
+def when_joining(callback: Callable[[], None]) -> None:
+    """Has `ray.init` call it, if Ray has been imported. Ray has no public hook, so callers must not depend on this."""
+    hooks = getattr(sys.modules.get("ray._private.worker"), "_post_init_hooks", [])
+    if callback not in hooks:
+        hooks.append(callback)
+
+
+def _is_initialized() -> bool:
+    """A Ray Client does not count: it is outside the cluster, whose workers could not reach it."""
+    ray = sys.modules.get("ray")
+    if ray is None or not hasattr(ray, "is_initialized"):  # another thread may be importing it
+        return False
+    return bool(ray.is_initialized()) and not ray.util.client.ray.is_connected()
+
+
+def _job() -> tuple[Any, ...]:
+    context = sys.modules["ray"].get_runtime_context()
+    return context.get_node_id(), context.get_job_id()
+
+
+def _note_fork() -> None:
+    global _forked_from_ray
+    _forked_from_ray = _is_initialized()
+
+
+os.register_at_fork(after_in_child=_note_fork)
