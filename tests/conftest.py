@@ -19,6 +19,9 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # the models are tiny, and tests run side by side
 
+# A test that uses one of these, directly or through another fixture such as `run`, is left out of `make quick`.
+SLOW_FIXTURES = {"launcher", "room"}
+
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
@@ -68,6 +71,13 @@ def triton_device(request):
     if not request.config.getoption("--all-backends"):
         pytest.importorskip("triton")
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if SLOW_FIXTURES.intersection(item.fixturenames):
+            item.add_marker("slow")
 
 
 def pytest_runtest_setup(item):
