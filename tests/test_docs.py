@@ -7,19 +7,23 @@ import re
 import runpy
 import shlex
 import signal
+import tomllib
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from packaging.specifiers import SpecifierSet
 from typer.main import get_command
 from typer.testing import CliRunner
 
 import tailrace
+from tailrace import rewards
 from tailrace.cli import app
 from tailrace.config_io import Reader, load_settings
 from tailrace.conflicts import training_conflicts
 from tailrace.queue.settings import Settings as QueueSettings
+from tailrace.rewards.builtin import SCORERS
 from tailrace.run.local import LocalLauncher
 from tests.run.harness import REWARDS
 
@@ -180,6 +184,15 @@ def test_commands_that_have_tests_of_their_own_are_spelt_right(page, desk):
             Reader(QueueSettings).load(*given["words"])
 
 
+def test_the_manual_has_the_projects_pythons_and_extras():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    oldest, *_, newest = SpecifierSet(project["requires-python"]).filter(f"3.{minor}" for minor in range(30))
+    for page in ("README", "install"):
+        assert f"Python {oldest} to {newest}" in PAGES[page].read_text()
+    table = PAGES["install"].read_text().partition("## Extras")[2].partition("\n## ")[0]
+    assert set(re.findall(r"^\| `(\w+)` \|", table, re.MULTILINE)) == project["optional-dependencies"].keys()
+
+
 def test_the_settings_page_is_current():
     assert PAGES["settings"].read_text() == runpy.run_path(str(ROOT / "docs/settings.py"))["page"]()
 
@@ -188,7 +201,8 @@ def test_the_public_interface_is_what_the_manual_lists():
     text, listed = PAGES["stability"].read_text(), {}
     for module, names in re.findall(r"^\| (?:\[`(\S+)`\]\S+ )?\| (`.*) \|$", text, re.MULTILINE):
         listed.setdefault(module or [*listed][-1], []).extend(re.findall(r"`(\w+)`", names))
-    assert [*listed] == ["tailrace", "tailrace.queue", "tailrace.comm"]
+    assert [*listed] == ["tailrace", "tailrace.rewards", "tailrace.queue", "tailrace.comm"]
+    assert {name: getattr(rewards, name) for name in listed.pop("tailrace.rewards")} == SCORERS
     for module, names in listed.items():
         assert sorted(names) == sorted(importlib.import_module(module).__all__)
     top = dict(get_command(app).commands)

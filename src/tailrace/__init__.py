@@ -1,7 +1,7 @@
 """Fully asynchronous reinforcement learning for language models.
 
-The public interface is what this module exports, the settings, the command line, `tailrace.queue` and
-`tailrace.comm`; docs/stability.md has the whole list.
+The public interface is what this module exports, the settings, the command line, the scorers of `tailrace.rewards`,
+`tailrace.queue` and `tailrace.comm`; docs/stability.md has the whole list.
 """
 
 from tailrace.api import evaluate, train
