@@ -41,7 +41,7 @@ FORMULAS = {
 PIECES = [
     *"9 {}$#*\n(",
     *["1,000,", "1/", "1^", "1 ", "\\(", "\\[", "$$ ", "\\boxed{", "\\boxed{1},", "\\text{", "\\text{a}", "\\frac{"],
-    *["answer ", "Answer:", "#### 1. A\n", "<think>", "</think>", "<answer>", "x=", "a b "],
+    *["answer ", "Answer:", "#### 1. A\n", "<think>", "</think>", "<answer>", "x=", "a b ", "\\$"],
 ]
 
 

@@ -108,6 +108,8 @@ def test_the_same_answer_in_another_form_is_right(answer, truth):
         ("(A) or (B)", "A"),
         ("x + 1 )( 7", "x+1"),
         ("4", "4 July"),
+        (r"1, 2, 3, \ldots", "1, 2, 3"),
+        ("y' + 1", "y + 1"),
     ],
 )
 def test_another_answer_is_wrong(answer, truth):
@@ -127,6 +129,10 @@ def test_another_answer_is_wrong(answer, truth):
         (r"The side is $3\sqrt{2}$.", "2", 0),
         (r"The side is $3\sqrt{2}$.", r"\sqrt{18}", 1),
         (r"The area is $2\pi$.", "2", 0),
+        ("Answer: Paris\nI hope this answer is useful.", "Paris", 1),
+        ("Answer: $x+1$ or 7", "x+1", 0),
+        ("<answer>It is 18.</answer> That took 3 steps.", "18", 1),
+        pytest.param(box("7+" * 3000 + "7"), "7", 0, id="a box too long to read"),
         ("The area is 18 cm^2.", "18", 1),
         ("It takes 1 1/2 cups.", "1.5", 1),
         ("**Answer:** 18 eggs\n\nThat took 3 steps.", "18", 1),

@@ -19,6 +19,7 @@ from tailrace.rewards.extract import (
     last_formula,
     last_number,
     stated_answer,
+    without_prose,
 )
 from tailrace.rewards.notation import read
 from tailrace.rewards.thoughts import after_thoughts
@@ -40,7 +41,7 @@ def math_dapo(solution_str: str, ground_truth: Any) -> dict[str, Any]:
     `acc` says whether it is right, and `pred` is the answer that was read.
     """
     said = _said(solution_str)
-    answer = answer_line(said) or last_box(said) or ""
+    answer = without_prose(answer_line(said) or last_box(said) or "")
     right = any_same((_whole_list(answer, said, truth), truth) for truth in _truths(ground_truth))
     return {"score": 1.0 if right else -1.0, "acc": right, "pred": read(answer).compact}
 
@@ -80,7 +81,7 @@ def default(solution_str: str, ground_truth: Any) -> float:
     if others:
         if _same_words(said, others):
             return 1.0
-        marked = _marked(said)
+        marked = without_prose(_marked(said) or "")
         for truth in others:
             answers = [_whole_list(marked, said, truth)] if marked else _unmarked(said, truth)
             pairs += [(answer, truth) for answer in answers]
@@ -120,23 +121,32 @@ def _said(solution_str: str) -> str:
 
 
 def _truths(ground_truth: Any) -> list[str]:
-    """The accepted answers as text. Of a worked solution, only the final answer counts."""
+    """Return the accepted answers as text."""
+    if isinstance(ground_truth, str):
+        return [_final_part(ground_truth)]
     given = ground_truth.tolist() if hasattr(ground_truth, "tolist") else ground_truth
     accepted = given if isinstance(given, list | tuple) else [given]
     if not accepted or not all(isinstance(truth, str | Number) for truth in accepted):
         raise TypeError(
             f"a built-in scorer needs text, a number or a list of them as the ground truth, not {ground_truth!r}"
         )
-    return [last_boxes(text) or hashed_line(text) or text for text in map(str, accepted)]
+    return [_final_part(str(truth)) for truth in accepted]
+
+
+def _final_part(truth: str) -> str:
+    """Of a worked solution, only the final answer counts."""
+    if "\\" not in truth and "#" not in truth:
+        return truth
+    return last_boxes(truth) or hashed_line(truth) or truth
 
 
 def _final_number(said: str) -> str | None:
     answer = last_box(said) or hashed_number(said)
     if answer is None:
-        stated = stated_answer(said)
-        if stated and ("<answer>" in said or read(stated, any_noun=True).number is not None):
-            return last_number(stated)
-        return last_number(said)
+        stated = without_prose(stated_answer(said) or "")
+        if stated and read(stated, any_noun=True).number is not None:
+            return stated
+        return last_number(stated if "</answer>" in said else said)
     # Copying "17 * 23" from the question must not earn the reward for working it out.
     undone = re.fullmatch(r"(?:[-+*/0-9.,() ]|\\times|\\cdot|\\div)+", latex := read(answer).latex)
     return None if undone and re.search(r"[0-9)] ?[-+*\\]", latex) else answer
@@ -166,10 +176,11 @@ def _whole_list(answer: str | None, said: str, truth: str) -> str | None:
 
 
 def _same_words(said: str, truths: list[str]) -> bool:
-    answers = {_words(said), _words(_marked(said) or "")} - {""}
-    return any(_words(truth) in answers for truth in truths)
+    accepted = set(map(_words, truths)) - {""}
+    return _words(_marked(said) or "") in accepted or _words(said) in accepted
 
 
 def _words(text: str) -> str:
-    text = re.sub(r"\\text(?:bf)?\{([^{}]*)\}", r"\1", text.replace("**", ""))
-    return " ".join(text.casefold().split()).removesuffix(".")
+    if "\\text" in text:
+        text = re.sub(r"\\text(?:bf)?\{([^{}]*)\}", r"\1", text)
+    return " ".join(text.replace("**", "").casefold().split()).removesuffix(".")

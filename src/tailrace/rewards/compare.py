@@ -2,15 +2,17 @@
 
 import re
 from collections.abc import Iterable
+from fractions import Fraction
 
 from tailrace.rewards import algebra
 from tailrace.rewards.notation import LONGEST, Reading, read
 
 _EQUALS = re.compile(r"(?<![<>!])=")
 _CHOICE = re.compile(r"\(([A-J])\)[:.]? ?(.*)|([A-J])[).](?: (.*))?")
-# Algebra would take a date for a difference, a time for a ratio, 101_2 for 101, and a word for a product.
+# Algebra would take a date for a difference, a time for a ratio, and a word for the product of its letters.
 _DATE_OR_TIME = re.compile(r"[0-9]+(?:[-\N{EN DASH}][0-9]+)+|[0-9]+([/.:])[0-9]+(?:\1[0-9]+)+|[0-9]{1,2}:[0-5][0-9]")
-_IN_A_BASE = re.compile(r"[0-9]_")
+# Its parser drops a numeral's base, a prime, and the dots of a list that goes on.
+_DROPPED = re.compile(r"[0-9]_|'|\\[lc]?dots")
 _WORD = re.compile(r"(?<![\\a-zA-Z])(?![a-zA-Z]?matrix|array|cases|infinity|arc(?:sin|cos|tan))[a-zA-Z]{4}")
 
 
@@ -32,7 +34,7 @@ def any_same(pairs: Iterable[tuple[str | None, str]]) -> bool:
 
 def _comparable(answer: Reading, truth: Reading) -> tuple[Reading, Reading]:
     """Drop what only one side has: the letter of a choice, or the `x =` before a value."""
-    if answer.number is not None and truth.number is not None:
+    if (answer.number is not None and truth.number is not None) or len(answer.latex) > LONGEST:
         return answer, truth
     if letter := re.fullmatch(r"\(?([A-J])\)?", truth.latex):
         truth = Reading(letter[1])
@@ -82,6 +84,8 @@ def _same_at_sight(answer: Reading, truth: Reading) -> bool | None:
         return False
     if answer.number is not None and truth.number is not None:
         return answer.number == truth.number or _share(answer) == _share(truth)
+    if max(len(answer.latex), len(truth.latex)) > LONGEST:
+        return answer.latex == truth.latex
     if answer.compact == truth.compact:
         return True
     if _is_text(answer, truth):
@@ -89,14 +93,14 @@ def _same_at_sight(answer: Reading, truth: Reading) -> bool | None:
     return None
 
 
-def _share(reading: Reading) -> object:
+def _share(reading: Reading) -> Fraction | None:
     return reading.number / 100 if reading.number and "pct" in reading.unit else reading.number
 
 
 def _is_text(answer: Reading, truth: Reading) -> bool:
-    if max(len(answer.latex), len(truth.latex)) > LONGEST or _DATE_OR_TIME.fullmatch(truth.compact):
+    if _DATE_OR_TIME.fullmatch(truth.compact):
         return True
-    if _IN_A_BASE.search(answer.compact) or _IN_A_BASE.search(truth.compact):
+    if _DROPPED.search(answer.compact) or _DROPPED.search(truth.compact):
         return True
     if truth.compact.isalpha():
         return answer.compact.isalpha() or len(truth.compact) > 2 or bool(_WORD.search(answer.latex))

@@ -16,6 +16,10 @@ _NUMBER = (
 # The digits of cm^2 and x_1 are matched too, so that they are passed over.
 _NUMBER_OR_SCRIPT = re.compile(rf"(?=[-.0-9\\^_])(?:(?<=[a-zA-Z}}])[_^]\{{?[0-9]+|({_NUMBER}))")
 _HASHED_NUMBER = re.compile(rf"\s*(?:\\(?:boxed|text|textbf|mathbf)\{{)?({_NUMBER})([^\n]*)")
+# Each starts with a plain letter, which is several times faster to search for than one in any case.
+_ANSWER_COLON = re.compile(r"[Aa](?i:nswer[\s*]*:)")
+_ANSWER_IS = re.compile(r"[Aa](?i:nswer is\b:?)")
+_STATEMENT = re.compile(r"[Aa](?i:nswer(?:[\s*]*:|(?<=final answer)(?: is\b:?|[*]* *\n)))")
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*")
 _BETWEEN_BOXES = re.compile(r"(?:[\s$,;}]|\\[][() ,;]|\\q?quad|\\text\{|and|or|[a-zA-Z](?:_\{?\w\}?)? ?=)*")
 # A closing dollar before a digit is money, as in "$5 and $6".
@@ -36,7 +40,7 @@ def last_number(text: str) -> str | None:
         return None
     before, after = text[: found[-1].start()], text[found[-1].end() :]
     word = re.split(r"[\s=]", before[-100:])[-1] + found[-1][1] + re.split(r"(?! \\pi)\s", after, maxsplit=1)[0]
-    return word.rstrip(",;") if re.search(r"\\sqrt|\\pi|\\frac|sqrt\(|[√π]", word) else found[-1][1]
+    return word.rstrip(",;") if re.search(r"\\sqrt|\\pi|\\frac|sqrt\(|\^\{|[√π]", word) else found[-1][1]
 
 
 def hashed_number(text: str) -> str | None:
@@ -70,21 +74,23 @@ def hashed_line(text: str) -> str | None:
 
 def answer_line(text: str) -> str | None:
     """What follows the last `Answer:`: a box if there is one, else the rest of the line."""
-    return _after_last(r"(?i)answer[\s*]*:", text)
+    return _after_last(_ANSWER_COLON, text)
 
 
 def stated_answer(text: str) -> str | None:
     """An answer that is marked in words or by tags: `<answer>`, `Answer:`, `the final answer is`."""
+    if "answer" not in text.lower():
+        return None
     _, opening, rest = text.rpartition("<answer>")
     if opening and "</answer>" in rest:
         return rest.partition("</answer>")[0].strip()
     # "The answer is" also introduces guesses, so it counts only in the last line.
-    in_last_line = _after_last(r"(?i)answer is\b:?", text.rstrip().rpartition("\n")[2])
-    return in_last_line or _after_last(r"(?i)answer[\s*]*:|final answer is\b:?|final answer[*]* *\n", text)
+    last_line = text.rstrip().rpartition("\n")[2].partition("I hope ")[0]
+    return _after_last(_STATEMENT, text) or _after_last(_ANSWER_IS, last_line)
 
 
-def _after_last(mark: str, text: str) -> str | None:
-    found = deque(re.finditer(mark, text), maxlen=1)
+def _after_last(mark: re.Pattern[str], text: str) -> str | None:
+    found = deque(mark.finditer(text), maxlen=1)
     if not found:
         return None
     rest = text[found[0].end() :]
@@ -92,10 +98,16 @@ def _after_last(mark: str, text: str) -> str | None:
         return box
     rest = rest[:_NEARBY].lstrip("* \n").strip()
     if rest.startswith(("$$", "\\[")) and (display := _FORMULA.match(rest)):
-        return _content(display)
-    line = rest.partition("\n")[0].partition(" I hope ")[0]
-    formulas = list(_FORMULA.finditer(line))
-    return _content(formulas[0]) if len(formulas) == 1 else line
+        return display[0]
+    return rest.partition("\n")[0].partition(" I hope ")[0]
+
+
+def without_prose(answer: str) -> str:
+    """Of `it is $73$.`, the formula. `not $73$` and `$73$ or 74` stay whole."""
+    formulas = list(_FORMULA.finditer(answer[:_NEARBY]))
+    if len(formulas) != 1 or re.search(r"\b(?:or|not)\b", answer.replace(formulas[0][0], " ")):
+        return answer
+    return _content(formulas[0])
 
 
 def last_formula(text: str) -> str | None:
@@ -145,4 +157,5 @@ def _box_at(text: str, start: int) -> tuple[str | None, int]:
         depth += {"{": 1, "}": -1}.get(token[0], 0)
         if depth == 0:
             return rest[1 : token.start()], command.end() + token.end()
-    return None, len(text)
+    # A box that is too long to read is still the final answer, and a number inside it must not stand in for it.
+    return rest if len(rest) == _NEARBY else None, len(text)

@@ -19,6 +19,8 @@ def opens_thoughts(prompt: str, prefill: str = "") -> bool:
 
 def after_thoughts(response: str) -> str:
     """Return what follows the last thoughts, which is nothing if they were never finished."""
+    if type(response) is str and "<" not in response and "[" not in response:
+        return response
     end = _end_of_thoughts(response)
     said = response[end:]
     if _has_opening(said) or (end == 0 and isinstance(response, StartsInThoughts)):
