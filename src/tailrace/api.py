@@ -1,11 +1,11 @@
 """`tailrace.train` and `tailrace.evaluate`. Their imports are late, so that `import tailrace` costs nothing."""
 
 import os
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
 
-from tailrace.errors import InputError
+from tailrace.errors import InputError, RunError
 from tailrace.extras import require
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ def train(*sources: str | os.PathLike[str] | Mapping[str, Any], **settings: Any)
     resolved = load_settings(*sources, settings)
     if conflicts := training_conflicts(resolved):
         raise InputError("\n".join(conflicts))
-    with _launcher(resolved) as launcher:
+    with _without_secrets(resolved), _launcher(resolved) as launcher:
         from tailrace.run import start
 
         return start.train(resolved, launcher)
@@ -43,10 +43,22 @@ def evaluate(*sources: str | os.PathLike[str] | Mapping[str, Any], **settings: A
     resolved = load_settings(*sources, settings)
     if conflicts := evaluation_conflicts(resolved):
         raise InputError("\n".join(conflicts))
-    with _launcher(resolved) as launcher:
+    with _without_secrets(resolved), _launcher(resolved) as launcher:
         from tailrace.run import start
 
         return start.evaluate(resolved, launcher)
+
+
+@contextmanager
+def _without_secrets(settings: "Settings") -> Iterator[None]:
+    """A reward function's traceback may quote its arguments."""
+    from tailrace.config_io import scrub
+
+    try:
+        yield
+    except (InputError, RunError) as error:
+        kind = InputError if isinstance(error, InputError) else RunError
+        raise kind(scrub(str(error), settings)) from None
 
 
 def _launcher(settings: "Settings") -> AbstractContextManager["Launcher"]:

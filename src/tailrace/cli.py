@@ -4,7 +4,7 @@ import json
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,6 +14,7 @@ from typer.core import TyperCommand
 import tailrace
 from tailrace.observe.terminal import printable
 from tailrace.run.control import Control
+from tailrace.run.interrupt import stop_signals
 
 app = typer.Typer(
     help="Fully asynchronous reinforcement learning for language models.",
@@ -59,9 +60,17 @@ def train(words: Words = None) -> None:
 
 @app.command("eval", cls=WithSettings)
 def evaluate(words: Words = None) -> None:
-    """Score a model on data.val, and print the metrics as JSON."""
+    """Score a model on data.val, and print its name and the metrics as JSON."""
+    from tailrace.config_io import load_settings
+
     with _exit_status():
-        print(json.dumps(tailrace.evaluate(*words or [])))
+        settings = load_settings(*words or [])
+        trained = Path(settings.run_dir).expanduser() / "model"
+        is_base = Path(settings.model.path).expanduser().resolve() != trained.resolve()
+        if is_base and "run_dir" in settings.model_fields_set and trained.is_dir():
+            hint = f"scoring {settings.model.path}. For what that run has trained, add model.path={trained}"
+            print(f"note: {printable(hint)}", file=sys.stderr)
+        print(json.dumps({"model": settings.model.path, **tailrace.evaluate(*words or [])}))
 
 
 @app.command()
@@ -156,7 +165,7 @@ def serve(
     address_file: AddressFile = Path("queue.address"),
     checkpoint: Annotated[Path | None, typer.Option(help="A folder to load at the start and save at the end.")] = None,
 ) -> None:
-    """Serve a queue until Ctrl-C or SIGTERM."""
+    """Serve a queue until Ctrl-C, SIGTERM or SIGHUP."""
     from tailrace.config_io import Reader
     from tailrace.queue import serving, settings
 
@@ -182,13 +191,15 @@ def unit(
 
 @contextmanager
 def _exit_status(*bad_input: type[Exception]) -> Iterator[None]:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in set(stop_signals()) - {signal.SIGINT}:
+        signal.signal(number, signal.default_int_handler)
     bad_input = (tailrace.InputError, *bad_input)
     explained: tuple[type[Exception], ...] = (*bad_input, tailrace.RunError, OSError, MemoryError)
     try:
         yield
     except explained as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
+        with suppress(OSError):  # the terminal may have gone
+            print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, bad_input) else 1)
     except KeyboardInterrupt:
         sys.exit(130)

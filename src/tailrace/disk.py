@@ -1,10 +1,15 @@
 """Writing so that a crash leaves the old or the new and nothing between, and reading what may be damaged."""
 
+import ctypes
+import errno
 import hashlib
+import logging
 import os
 import shutil
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,13 +17,42 @@ import msgspec
 import xxhash
 from safetensors import SafetensorError
 
-from tailrace.errors import InputError
+from tailrace.errors import InputError, RunError
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
+
+PATIENCE_S = 120.0
+_PASSING = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.ESTALE)
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 class Damaged(InputError):
     pass
+
+
+class Patience:
+    """Waits for a disk that is full or failing, since another job may be about to free it."""
+
+    def __init__(self, place: Path, limit_s: float = PATIENCE_S) -> None:
+        self._place, self._limit_s = place, limit_s
+        self._used_up = False  # a run that is failing for this cause does not wait again for each of its last writes
+
+    def write(self, write: Callable[[], T], pause: Callable[[float], None] = time.sleep) -> T:
+        """Call `write` until it succeeds. It must be harmless to repeat."""
+        deadline = None
+        while True:
+            try:
+                return write()
+            except OSError as error:
+                if deadline is None and error.errno in _PASSING and not self._used_up:
+                    deadline = time.monotonic() + self._limit_s
+                    problem = f"cannot write to {self._place}: {error.strerror}"
+                    log.warning("%s. Trying again for %g s.", problem, self._limit_s)
+                if deadline is None or error.errno not in _PASSING or time.monotonic() > deadline:
+                    self._used_up |= deadline is not None
+                    raise RunError(f"cannot write to {error.filename or self._place}: {error.strerror}") from None
+            pause(0.5)
 
 
 def checksum(file: Path) -> str:
@@ -34,16 +68,47 @@ def make_durable(path: Path) -> None:
         os.close(descriptor)
 
 
-def replace_file(target: Path, content: bytes) -> None:
+def replace_file(target: Path, content: bytes, *, private: bool = False) -> None:
+    """Only its owner can read a private file, from its first byte on."""
     draft = target.with_suffix(".partial")
-    draft.write_bytes(content)
-    make_durable(draft)
-    draft.replace(target)
+    draft.unlink(missing_ok=True)
+    try:
+        draft.touch(0o600 if private else 0o666)
+        draft.write_bytes(content)
+        make_durable(draft)
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def append(file: Path, content: bytes) -> None:
+    """Add all of it to the file, or raise and add nothing."""
+    with file.open("ab", buffering=0) as stream:
+        size = stream.tell()
+        try:
+            while content:
+                content = content[stream.write(content) :]
+        except OSError:
+            stream.truncate(size)
+            raise
+
+
+def cut_to_whole_lines(file: Path, most_bytes: int | None = None) -> None:
+    """Remove a torn last line, which would otherwise spoil the next one too."""
+    with file.open("a+b") as stream:
+        stream.seek(0)
+        stream.truncate(stream.read(most_bytes).rfind(b"\n") + 1)
+
+
+def exchange(first: Path, second: Path) -> bool:
+    """Swap two folders in one act. Returns False, having changed nothing, where the file system cannot."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None)
+    return rename is not None and rename(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0
 
 
 @contextmanager
-def replacing(target: Path) -> Iterator[Path]:
-    """An empty folder that becomes `target` if the block succeeds."""
+def creating(target: Path) -> Iterator[Path]:
+    """Give an empty folder that becomes `target`, which must not exist, if the block succeeds."""
     draft = target.with_suffix(".partial")
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
@@ -51,7 +116,6 @@ def replacing(target: Path) -> Iterator[Path]:
         yield draft
         for path in (*draft.iterdir(), draft):
             make_durable(path)
-        shutil.rmtree(target, ignore_errors=True)
         draft.rename(target)
         make_durable(target.parent)
     finally:
@@ -67,10 +131,25 @@ def reading(file: Path, remedy: str = "") -> Iterator[None]:
 
 
 def read_lines(file: Path, kind: type[T]) -> list[T]:
-    """Of a log that may not have begun, and whose last line may be torn by a kill or still be on its way."""
-    with reading(file, "Remove the damaged line."):
+    """Read a log that may not have begun, and whose last line may be torn by a kill or still be on its way.
+
+    A damaged line is reported and passed over, since no log is worth a resume or a report.
+    """
+    with reading(file):
         text = file.read_bytes() if file.exists() else b""
-        return msgspec.json.Decoder(kind).decode_lines(text[: text.rfind(b"\n") + 1])
+    decoder, found = msgspec.json.Decoder(kind), []
+    for number, line in enumerate(text.split(b"\n")[:-1], 1):
+        try:
+            found.append(decoder.decode(line))
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            if line.strip():
+                _report_once(file, number)
+    return found
+
+
+@cache
+def _report_once(file: Path, line: int) -> None:
+    log.warning("line %d of %s is damaged, and is left out", line, file)
 
 
 class _Versioned(msgspec.Struct):

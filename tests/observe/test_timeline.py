@@ -31,15 +31,14 @@ def test_a_dead_post_that_is_given_up_has_ended(tmp_path):
     assert list(timeline.states.values()) == ["dead", "ended", "idle"]
 
 
-def test_a_full_disk_ends_the_file_and_nothing_else(tmp_path):
+def test_what_a_full_disk_refuses_is_written_once_there_is_room(tmp_path):
     code = """if True:
         import pathlib, resource, sys
         from tailrace.observe.timeline import Timeline
         timeline = Timeline(pathlib.Path(sys.argv[1]), [])
-        for rank, room in enumerate([80, 80, -1]):
+        for rank, room in enumerate([80, 80, 80, -1]):
             resource.setrlimit(resource.RLIMIT_FSIZE, (room, -1))
             timeline.mark("rollout", rank, "idle")
     """
-    done = subprocess.run([sys.executable, "-c", code, file := tmp_path / "t.jsonl"], capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, f"{file} ends here: File too large\n")
-    assert [change.rank for change in read_lines(file, Change)] == [0]
+    subprocess.run([sys.executable, "-c", code, file := tmp_path / "t.jsonl"], check=True)
+    assert [change.rank for change in read_lines(file, Change)] == [0, 1, 2, 3]

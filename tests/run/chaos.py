@@ -1,30 +1,44 @@
-"""A real run under seeded SIGKILLs and SIGSTOPs. benchmarks/chaos.py runs it at full length."""
+"""A real run under seeded faults of every role. benchmarks/chaos.py runs it at full length."""
 
 import json
 import os
 import random
+import re
 import signal
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 
-from tailrace.run.messages import JOINING
+import psutil
 
-STALENESS, GROUPS_PER_STEP, ROWS_PER_FAULT = 2, 2, 50
-KILL, STOP = signal.SIGKILL, signal.SIGSTOP
-WITH_PEER = [("trainer 0", KILL), ("trainer 1", KILL), ("rollout 0", KILL), ("rollout 1", KILL)]
-FAULTS = [
-    *WITH_PEER,
-    *((f"{role} 0", fate) for role in ("reward", "storage", "validator") for fate in (KILL, STOP)),
-    ("trainer 0", STOP),
-    ("trainer 1", STOP),
-    ("rollout 0", STOP),
-    ("saving trainer", KILL),
-    ("saving trainer", STOP),
-    ("every trainer", KILL),
-]
-WHOLE_RUN = [("run", KILL), ("saving run", KILL)]
+from tailrace.run.messages import JOINING
+from tests import disks
+
+STALENESS, GROUPS_PER_STEP, ROWS_PER_FAULT = 2, 2, 60
+KILL, STOP, HANG, RAISE, HANG_UP, FULL_DISK = "kill", "freeze", "hang", "raise", "SIGHUP", "full disk"
+SIGNALS = {KILL: signal.SIGKILL, STOP: signal.SIGSTOP, HANG: signal.SIGUSR1, RAISE: signal.SIGUSR2}
+# Python runs a handler in the main thread, wherever that is. The worker's other threads go on.
+HANDLERS = """
+    import signal, time
+
+    def hang(*_):
+        while True:
+            time.sleep(1)
+
+    def fail(*_):
+        raise RuntimeError("an injected fault")
+
+    signal.signal(signal.SIGUSR1, hang)
+    signal.signal(signal.SIGUSR2, fail)
+"""
+WITH_PEER = ["trainer 0", "trainer 1", "rollout 0", "rollout 1"]
+WORKERS = [*WITH_PEER, "reward 0", "storage 0", "validator 0", "teacher 0", "reference 0"]
+FAULTS = [(target, fate) for target in (*WORKERS, "saving trainer") for fate in SIGNALS]
+FAULTS += [("every trainer", KILL), ("every trainer", RAISE)]
+WHOLE_RUN = [("run", KILL), ("saving run", KILL), ("run", HANG_UP), ("saving run", HANG_UP)]
+WHOLE_RUN += [("run", FULL_DISK), ("saving run", FULL_DISK)]
 
 
 @dataclass
@@ -35,19 +49,21 @@ class Report:
     output: str = ""
 
 
-def plan(faults, whole_run, seed):
-    rng, chosen = random.Random(seed), []
+def plan(faults, seed):
+    rng, chosen, kinds = random.Random(seed), [], FAULTS + WHOLE_RUN
     while len(chosen) < faults:
-        chosen += rng.sample(FAULTS, len(FAULTS))
-    chosen = chosen[:faults] + (WHOLE_RUN * whole_run)[:whole_run]
-    return rng.sample(chosen, len(chosen))
+        chosen += rng.sample(kinds, len(kinds))
+    return chosen[:faults]
 
 
 def chaos(run, faults, seed=0):
+    """For FULL_DISK, the run's directory must be on a small disk of its own."""
     rng, report = random.Random(seed), Report(ROWS_PER_FAULT * len(faults))
     run.write_prompts("train", range(report.rows))
+    run.inject(HANDLERS)
     words = [run.validating, run.reward("paced"), "train.epochs=1", "train.workers=2", "rollout.workers=2"]
     words += [f"max_staleness={STALENESS}", "train.checkpoint_every=3", "train.eval_every=7", "silence_s=4"]
+    words += [f"distill.teacher={run.model}", "algorithm.kl_coef=0.01"]
     log = (run.folder / "output.txt").open("ab")  # a pipe would fill up
     pace, process = run.hold("pace"), run.start(*words, stdout=log)
     for target, fate in faults:
@@ -56,27 +72,56 @@ def chaos(run, faults, seed=0):
         trainers = sorted(run.pid("trainer", rank) for rank in range(2))
         if target.startswith("saving"):
             stop_in_mid_save(run, process)
-        if target.endswith("run"):
-            process.kill()
-            run.end(process, -KILL)
-            (run.dir / "status.json").unlink()
+        furthest, victims = len(run.steps()), []
+        if fate == FULL_DISK:
+            with disks.full(run.dir.parent):
+                process.send_signal(signal.SIGCONT)
+                time.sleep(2)
+        elif target.endswith("run"):
+            end_the_run(run, process, fate)
             process = run.start(*words, stdout=log)
             continue
-        role, _, rank = target.partition(" ")
-        special = {"saving": [min(trainers, key=started_at)], "every": trainers}
-        victims, furthest = special.get(role) or [run.pid(role, int(rank))], len(run.steps())
-        for pid in victims:
-            os.kill(pid, fate)
-        process.send_signal(signal.SIGCONT)
+        else:
+            role, _, rank = target.partition(" ")
+            special = {"saving": [min(trainers, key=started_at)], "every": trainers}
+            victims = special.get(role) or [run.pid(role, int(rank))]
+            strike(process, victims, fate)
         report.pauses.setdefault((target, fate), []).append(longest_pause(run, furthest))
         run.until(lambda victims=victims: not set(victims) & {worker["pid"] for worker in workers(run)})
     pace.unlink()
     with log:
-        process.wait(600)
+        process.wait(1800)
     report.output = Path(log.name).read_text()
     assert process.returncode == 0, report.output
     run.end(process, 0)
     return report
+
+
+def strike(process, victims, fate):
+    for pid in victims:
+        os.kill(pid, SIGNALS[fate])
+    process.send_signal(signal.SIGCONT)
+    if fate == RAISE:  # a collective takes a RuntimeError for a broken link and mends it, so raise until it tells
+        for pid in victims:
+            with suppress(psutil.NoSuchProcess):
+                victim = psutil.Process(pid)
+                while not psutil.wait_procs([victim], timeout=2)[0] and victim.status() != psutil.STATUS_ZOMBIE:
+                    victim.send_signal(SIGNALS[fate])
+
+
+def end_the_run(run, process, fate):
+    if fate == KILL:
+        process.kill()
+        run.end(process, -signal.SIGKILL)
+        (run.dir / "status.json").unlink()
+        return
+    for worker in workers(run):  # a shell passes it on to every process that it can find
+        with suppress(ProcessLookupError):
+            os.kill(worker["pid"], signal.SIGHUP)
+    process.send_signal(signal.SIGHUP)
+    process.send_signal(signal.SIGCONT)
+    run.end(process, 130)
+    assert run.saved_steps()[-1] == run.exported_step() == len(run.steps())
 
 
 def started_at(pid):
@@ -93,7 +138,7 @@ def whole(run):
     everyone = workers(run)
     ready = [worker for worker in everyone if worker["activity"] not in ("starting", JOINING)]
     versions = [worker["version"] for worker in ready if worker["role"] == "trainer"]
-    return len(ready) == 7 and all(versions)
+    return len(ready) == len(WORKERS) and all(versions)
 
 
 def stop_in_mid_save(run, process):
@@ -105,7 +150,7 @@ def stop_in_mid_save(run, process):
     while True:
         assert process.poll() is None
         if unfinished():
-            process.send_signal(STOP)
+            process.send_signal(signal.SIGSTOP)
             if any(not (path / "manifest.json").exists() for path in run.dir.glob("checkpoints/step-*.partial")):
                 return
             process.send_signal(signal.SIGCONT)
@@ -131,4 +176,9 @@ def check(run, report):
     validated = [line["step"] for line in run.lines("metrics") if "val/score" in line]
     assert validated == sorted({*range(0, steps, 7), steps})
     assert not [*run.dir.rglob("*.partial"), *run.dir.glob("status.json")]
-    assert "Traceback" not in report.output, report.output
+    assert run.exported_step() == steps
+    assert not [*run.dir.glob("checkpoints/unvalidated-*"), *run.dir.glob("*.replaced"), *run.dir.glob(".mark-*")]
+    for failure in re.findall(
+        r"(?s)Traceback .*?(?=\n(?:step |warning: |error: |validation |Resuming )|$)", report.output
+    ):
+        assert "an injected fault" in failure, failure

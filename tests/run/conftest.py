@@ -1,11 +1,13 @@
 import contextlib
 import os
+import subprocess
 import time
 from pathlib import Path
 
 import pytest
 
 from tailrace.run.local import LocalLauncher
+from tests import disks
 from tests.run.harness import Run
 
 
@@ -39,3 +41,17 @@ def abandoned(files):
         with contextlib.suppress(FileNotFoundError):
             left += [file] * (file.stat().st_ino not in mapped)
     return left
+
+
+@pytest.fixture
+def small_disk(tmp_path, request):
+    """small_disk(size) -> the folder of a disk with that many bytes."""
+    with contextlib.ExitStack() as stack:
+
+        def mount(size):
+            try:
+                return stack.enter_context(disks.mounted(tmp_path / "disk", size))
+            except subprocess.CalledProcessError as error:
+                (pytest.fail if request.config.getoption("--all-backends") else pytest.skip)(error.stderr.decode())
+
+        yield mount

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import textwrap
 import time
 import uuid
 
@@ -34,6 +35,12 @@ async def paced(solution_str, data_source):
 def odd_rows_have_no_signal(solution_str, extra_info):
     return 0.0 if extra_info["index"] % 2 else varied(solution_str)
 
+def while_up(solution_str):
+    """Like a service, which is down for as long as there is a file hold-down."""
+    if (pathlib.Path(__file__).parent / "hold-down").exists():
+        raise ConnectionError("the service is down")
+    return varied(solution_str)
+
 def broken(solution_str):
     return {}["no such key"]
 '''
@@ -46,6 +53,8 @@ def untimed(lines):
 class Run:
     def __init__(self, folder, model):
         self.folder, self.dir, self._mark, self._processes = folder, folder / "run", uuid.uuid4().hex, []
+        self.model = model
+        self._environment = {"TAILRACE_TEST_RUN": self._mark}
         (folder / "rewards.py").write_text(REWARDS)
         self.write_prompts("train", range(12))
         self.write_prompts("val", range(100, 104))
@@ -62,6 +71,10 @@ class Run:
             "train.lr=1e-3",
         ]
         self.validating = f"data.val={folder / 'val.jsonl'}"
+
+    def move_to(self, disk):
+        self.dir = disk / "run"
+        self.words[0] = f"run_dir={self.dir}"
 
     def write_prompts(self, name, indexes):
         rows = [{"prompt": f"say {n % 10}", "answer": n % 10, "index": n, "data_source": name} for n in indexes]
@@ -80,7 +93,7 @@ class Run:
             stdout=stdout,
             stderr=subprocess.STDOUT,
             text=True,
-            env={**os.environ, "TAILRACE_TEST_RUN": self._mark},
+            env=os.environ | self._environment,
             start_new_session=True,
         )
         self._processes.append(process)
@@ -118,6 +131,19 @@ class Run:
     def trained_rows(self):
         assert {entry["outcome"] for entry in self.lines("ledger")} == {"trained"}
         return sorted(entry["row"] for entry in self.lines("ledger"))
+
+    def exported_step(self):
+        return json.loads((self.dir / "model/tailrace.json").read_text())["step"]
+
+    def saved_steps(self):
+        return sorted(int(folder.name[5:]) for folder in self.dir.glob("checkpoints/step-??????"))
+
+    def inject(self, code):
+        """Runs the code at the start of each Python process of the runs that `start` begins from now on."""
+        (folder := self.folder / "injected").mkdir(exist_ok=True)
+        with (folder / "sitecustomize.py").open("a") as file:
+            file.write(textwrap.dedent(code))
+        self._environment["PYTHONPATH"] = os.pathsep.join([str(folder), *filter(None, [os.environ.get("PYTHONPATH")])])
 
     def advance(self, steps):
         goal = len(self.steps()) + steps

@@ -54,6 +54,7 @@ def test_ctrl_c_and_sigterm_save_and_the_result_is_as_if_uninterrupted(run):
         os.killpg(process.pid, number)
         assert "Traceback" not in run.end(process, 130)
         assert [folder.name for folder in (run.dir / "checkpoints").iterdir()] == [f"step-{step:06d}"]
+        assert run.exported_step() == step
         assert {entry["outcome"] for entry in run.lines("ledger")[2 * step :]} <= {"leftover"}
         gate.unlink()
     tailrace.train(*run.words, *words)

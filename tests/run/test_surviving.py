@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import time
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from typer.testing import CliRunner
 import tailrace
 from tailrace.cli import app
 from tailrace.config_io import load_settings
-from tailrace.errors import InputError, RunError
+from tailrace.errors import InputError
 from tailrace.run.control import Control
 from tailrace.run.staff import Posts
 from tailrace.run.workers.replicas import checksum, heal
@@ -24,10 +25,12 @@ from tests.trainer.common import make_trainer, stale_groups
 def test_a_short_chaos(run):
     faults = [("trainer 0", chaos.KILL), ("storage 0", chaos.KILL), ("rollout 1", chaos.KILL), ("reward 0", chaos.STOP)]
     faults += [("saving trainer", chaos.KILL), ("validator 0", chaos.KILL), ("every trainer", chaos.KILL)]
-    report = chaos.chaos(run, [*faults, ("saving run", chaos.KILL)])
+    faults += [("rollout 0", chaos.HANG), ("trainer 1", chaos.HANG), ("teacher 0", chaos.RAISE)]
+    report = chaos.chaos(run, [*faults, ("saving run", chaos.KILL), ("run", chaos.HANG_UP)])
     chaos.check(run, report)
     assert "no other trainer has the weights" in report.output
-    assert report.output.count("starting another") >= 6
+    assert report.output.count("starting another") >= 9
+    assert report.output.count(" hung while ") >= 2
 
 
 def test_when_the_only_trainer_dies_the_run_is_as_if_it_had_not(run):
@@ -83,10 +86,9 @@ def test_restarts_are_bounded_unless_the_run_gets_further():
     for step in (1, 2):
         posts.reached(step)
         for rank in (0, 1):
-            posts.count_death("trainer", rank, "it died")
+            assert posts.count_death("trainer", rank, "it died") is None
     posts.reached(2)  # again, after going back to a checkpoint
-    with pytest.raises(RunError, match="it died, and has used up max_restarts=1"):
-        posts.count_death("trainer", 0, "it died")
+    assert "it died\nIt has used up max_restarts=1" in str(posts.count_death("trainer", 0, "it died"))
 
 
 def test_status_and_scale_on_a_live_run(run):
@@ -141,3 +143,71 @@ def test_sharded_trainers_go_back_to_a_checkpoint_to_replace_one_or_to_become_mo
         assert [line.get(key) for line in run.lines("metrics")] == [pytest.approx(x.get(key), abs=1e-4) for x in whole]
     models = [load_file(run.folder / name / "model/model.safetensors") for name in ("whole", "run")]
     torch.testing.assert_close(*models, atol=1e-4, rtol=0)
+
+
+ENGINE_STEP = """
+    import importlib.abc, importlib.machinery, os, pathlib, sys, time
+
+    def before_a_step():
+        {}
+
+    class Patching(importlib.abc.MetaPathFinder):
+        def find_spec(self, name, path, target=None):
+            if name == "tailrace.run.workers.rollout":
+                from tailrace.rollout.engine import Engine
+                step = Engine.step
+                Engine.step = lambda self: before_a_step() or step(self)
+
+    sys.meta_path.insert(0, Patching())
+"""
+
+
+def deaths(run):
+    return [line["cause"] for line in run.lines("timeline") if line["state"] == "dead"]
+
+
+def test_a_worker_that_is_slow_but_advancing_is_left_alone(run):
+    """Reading the prompts takes longer than `silence_s`, in steps that sample nothing."""
+    run.inject(ENGINE_STEP.format("time.sleep(1)"))
+    (run.folder / "train.jsonl").write_text(json.dumps({"prompt": "say " * 12, "data_source": "train"}) + "\n")
+    run.train("train.epochs=1", "rollout.prefill_tokens=1", "rollout.max_response_tokens=1", "silence_s=8")
+    assert deaths(run) == []
+
+
+def test_a_worker_that_keeps_raising_is_replaced_within_max_restarts(run):
+    run.inject(ENGINE_STEP.format("raise RuntimeError('uncorrectable ECC error')"))
+    output = run.train("max_restarts=1", status=1)
+    assert ["ECC error" in cause for cause in deaths(run)] == [True, True]
+    assert "It has used up max_restarts=1" in output
+
+
+def test_scaling_down_lets_a_worker_finish_its_responses(run):
+    """Each engine notes that it has begun, and then waits at a gate."""
+    note = f"pathlib.Path(f'{run.folder}/began-{{os.getpid()}}').touch()"
+    wait = f"while os.path.exists('{run.hold('engines')}'): {note}; time.sleep(0.05)"
+    run.inject(ENGINE_STEP.format(wait))
+    process = run.start("rollout.workers=2", "max_staleness=0", "train.steps=1", "train.checkpoint_every=0")
+    run.until(lambda: len(list(run.folder.glob("began-*"))) == 2)
+    leaving = run.pid("rollout", 1)
+    Control(run.dir).scale(["rollout=1"])
+    Control(run.dir).scale(["rollout=1"])  # the loop has gone round since the first
+    assert run.pid("rollout", 1) == leaving
+    (run.folder / "hold-engines").unlink()
+    run.end(process, 0)
+    states = [line["state"] for line in run.lines("timeline") if (line["role"], line["rank"]) == ("rollout", 1)]
+    assert states[-3:] == ["generating", "idle", "ended"]
+
+
+def test_storage_that_pauses_for_less_than_silence_s_loses_nothing(run):
+    """The pause is several times what the supervisor waits in one call."""
+    run.write_prompts("train", range(40))
+    pace, process = run.hold("pace"), run.start(run.reward("paced"), "train.epochs=1")
+    run.until(run.steps)
+    os.kill(storage := run.pid("storage"), signal.SIGSTOP)
+    time.sleep(10)
+    os.kill(storage, signal.SIGCONT)
+    pace.unlink()
+    assert "warning" not in run.end(process, 0)
+    assert run.trained_rows() == list(range(40))
+    assert deaths(run) == []
+    assert all((run.dir / f"samples/step-{line['step']:06d}.jsonl").exists() for line in run.steps())

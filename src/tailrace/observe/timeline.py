@@ -1,16 +1,15 @@
 """What every worker was doing, and when: one line of timeline.jsonl for each change."""
 
-import logging
 import time
 from collections import Counter
-from collections.abc import Container
+from collections.abc import Callable, Container
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
 import msgspec
 
-log = logging.getLogger(__name__)
+from tailrace.disk import cut_to_whole_lines
 
 Work = Literal["starting", "generating", "scoring", "training", "syncing", "saving", "idle"]
 State = Work | Literal["dead", "ended"]
@@ -29,14 +28,16 @@ class Change(msgspec.Struct, omit_defaults=True, gc=False):
 class Timeline:
     """Unlike the other logs it is never cut back to a checkpoint, since the deaths that lead there are its point."""
 
-    def __init__(self, file: Path, earlier: list[Change]) -> None:
+    def __init__(self, file: Path, earlier: list[Change], scrub: Callable[[str], str] = str) -> None:
+        """`scrub` hides the secrets in a cause."""
+        self._scrub, self._unwritten = scrub, b""
         self.resumed = bool(earlier)
         self.states: dict[tuple[str, int], State] = {(change.role, change.rank): change.state for change in earlier}
         self.deaths: Counter[str] = Counter()
         """By role, since this launch."""
         self._zero = time.monotonic() - (earlier[-1].time_s if earlier else 0)
+        cut_to_whole_lines(file, None if earlier else 0)
         self._file = file.open("ab", buffering=0)
-        self._file.truncate(file.read_bytes().rfind(b"\n") + 1 if earlier else 0)  # a kill can tear a line
         for (role, rank), state in self.states.items():
             if state not in ("dead", "ended"):
                 self.mark(role, rank, "dead", "the whole run was killed")
@@ -47,7 +48,7 @@ class Timeline:
         if state != self.states.get((role, rank)):
             self.states[role, rank] = state
             self.deaths[role] += state == "dead"
-            change = Change(round(time.monotonic() - self._zero, 3), role, rank, state, cause)
+            change = Change(round(time.monotonic() - self._zero, 3), role, rank, state, cause and self._scrub(cause))
             self._write(msgspec.json.encode(change) + b"\n")
 
     def keep_only(self, posts: Container[tuple[str, int]]) -> None:
@@ -57,14 +58,12 @@ class Timeline:
                 self.mark(*post, "ended")
 
     def _write(self, line: bytes) -> None:
-        """It must not raise, as workers are marked while a run is ending. Nothing may follow a torn line."""
-        try:
-            while line and not self._file.closed:
-                line = line[self._file.write(line) :]
-        except OSError as error:
-            log.warning("%s ends here: %s", self._file.name, error.strerror)
-            with suppress(OSError):
-                self._file.close()
+        """It must not raise, as workers are marked while a run is ending. What a full disk refuses is kept."""
+        self._unwritten += line
+        with suppress(OSError):
+            while self._unwritten and not self._file.closed:
+                self._unwritten = self._unwritten[self._file.write(self._unwritten) :]
 
     def close(self) -> None:
+        self._write(b"")
         self._file.close()

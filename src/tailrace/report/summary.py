@@ -1,24 +1,24 @@
 """All that the page shows of a run, bar the answers themselves."""
 
-import json
 import os
 import time
 from collections import Counter
 from collections.abc import Sequence
-from functools import reduce
+from itertools import groupby
 from pathlib import Path
 from typing import get_args
 
 import msgspec
 
-from tailrace.config_io import describe, load_settings, plain_settings
 from tailrace.errors import InputError
 from tailrace.observe.diagnosis import Finding, diagnose
 from tailrace.report.answers import sheet_names
 from tailrace.report.curves import Curve, curves
 from tailrace.report.lanes import Lane, lanes
+from tailrace.report.settings import RunSettings
 from tailrace.run.directory import RunDirectory
 from tailrace.run.ledger import Outcome
+from tailrace.run.resuming import listed
 
 MOST_RUNS = 10
 
@@ -55,13 +55,15 @@ def open_runs(paths: Sequence[Path]) -> dict[str, RunDirectory]:
 
 def summarise(name: str, run: RunDirectory) -> Summary:
     about, lines, changes, snapshot = run.about(), run.metrics(), run.changes(), run.control.snapshot()
-    plain, findings = {}, []
-    if run.settings_file.exists():
-        try:
-            settings = load_settings(run.settings_file)
-            plain, findings = plain_settings(settings), diagnose(lines, settings, shared_cores=about.shared_cores)
-        except InputError as error:  # such as a setting of a later release
-            findings = [Finding(f"There is no diagnosis, since {run.settings_file.name} cannot be read: {error}")]
+    shown, findings = RunSettings.of(run), []
+    if shown.settings:
+        findings = diagnose(lines, shown.settings, shared_cores=about.shared_cores)
+    elif shown.problem:
+        findings = [Finding(f"There is no diagnosis, since {shown.problem}")]
+    for step, together in groupby(run.setting_changes(), lambda change: change.step):
+        findings.append(Finding(f"Changed from step {step} on: {listed(list(together))}."))
+    # Release 0.1.0 wrote causes with their secrets.
+    changes = [msgspec.structs.replace(change, cause=shown.scrub(change.cause)) for change in changes]
     end_s = changes[-1].time_s if changes else 0.0
     status = "not running"
     if snapshot:  # a run that ends by itself removes it
@@ -80,9 +82,6 @@ def summarise(name: str, run: RunDirectory) -> Summary:
         curves=curves(lines),
         lanes=lanes(changes, end_s),
         ledger={outcome: outcomes[outcome] for outcome in get_args(Outcome)},
-        settings={
-            key: json.dumps(reduce(dict.__getitem__, key.split("."), plain), ensure_ascii=False)
-            for key, _ in (describe() if plain else ())
-        },
+        settings=shown.table(),
         sheets=sheet_names(run.samples),
     )

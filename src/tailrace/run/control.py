@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -57,11 +58,13 @@ class Control:
         return FileLock(self._dir / ".lock")
 
     def clear(self) -> None:
-        self._status.unlink(missing_ok=True)
-        self._request.unlink(missing_ok=True)
+        for file in (self._status, self._request):
+            file.unlink(missing_ok=True)
+            file.with_suffix(".partial").unlink(missing_ok=True)
 
     def show(self, snapshot: Snapshot) -> None:
-        _write(self._status, snapshot)
+        with suppress(OSError):  # the disk may be full, and the next one comes soon
+            _write(self._status, snapshot)
 
     def snapshot(self) -> Snapshot | None:
         """The last one shown, which a run that was killed leaves behind."""
@@ -71,7 +74,10 @@ class Control:
             return None
 
     def request(self) -> Request | None:
-        return msgspec.json.decode(self._request.read_bytes(), type=Request) if self._request.exists() else None
+        try:
+            return msgspec.json.decode(self._request.read_bytes(), type=Request)
+        except (OSError, msgspec.DecodeError):
+            return None
 
     def status(self) -> str:
         if (state := self._live()) is None:

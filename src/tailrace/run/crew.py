@@ -6,6 +6,7 @@ import logging
 import secrets
 import socket
 import sys
+import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -18,14 +19,15 @@ import msgspec
 
 from tailrace.child import limit_waits
 from tailrace.config import Settings
-from tailrace.errors import InputError, RunError
+from tailrace.errors import Diverged, InputError, RunError
 from tailrace.observe.timeline import State, Timeline
 from tailrace.run.inbox import Inbox
 from tailrace.run.launcher import Machine, Process
-from tailrace.run.messages import Command, Done, Failed, Grant, Notice, Report, Status, Validated
+from tailrace.run.messages import Command, Done, Failed, Grant, Notice, Report, Status, Stop, Validated
 from tailrace.run.placement import Placement
 from tailrace.run.plan import COMPUTING, Plan
 from tailrace.run.pools import Post
+from tailrace.tools.host import CLOSE_DEADLINE_S
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +52,7 @@ class Worker:
     replies: list[Done | Validated] = field(default_factory=list)
     deaf: bool = False
     """It froze with part of a command unread, so it cannot go on even if it wakes."""
+    hung_up: threading.Event = field(default_factory=threading.Event)
 
     def __str__(self) -> str:
         return f"{self.role} worker {self.rank} (pid {self.process.pid} on {self.machine.name})"
@@ -71,8 +74,12 @@ def _gist(status: Status) -> tuple[object, ...]:
     return status.activity, status.state, status.progress, status.version
 
 
-def _give_up(worker: Worker, cause: str) -> NoReturn:
-    raise RunError(cause)
+class Stalled(RunError):
+    """Nothing has made progress for `stall_timeout_s`."""
+
+
+def _give_up(worker: Worker, cause: str, error: Exception | None) -> NoReturn:
+    raise error or RunError(cause)
 
 
 class Crew:
@@ -83,29 +90,34 @@ class Crew:
     ) -> None:
         self.workers: dict[Worker, None] = {}
         """Oldest first."""
-        self.on_loss: Callable[[Worker, str], None] = _give_up
-        """Called with a worker that has died or frozen, once its process is gone, and with the cause."""
+        self.on_loss: Callable[[Worker, str, Exception | None], None] = _give_up
+        """Called once the process of a worker that has died, failed, frozen or hung is gone. It gets the cause, and
+        an error if a replacement would fail in the same way."""
         self.progress: Counter[str] = Counter()
         """By role, over the dead too."""
         self._placement, self._settings, self._lend_cores = placement, settings, lend_cores
         self._timeline = timeline
         self._events: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._inbox = Inbox[Worker](lambda mail: self.post(partial(self._on_mail, mail, time.monotonic())))
+        self._inbox = Inbox[Worker](self._receive)
         self._switch_s = sys.getswitchinterval()
         self._sizes, self._idle = Counter[str](), Counter[str]()  # by role
         self._idle_s: dict[str, float] = defaultdict(float)
         self._computing: dict[Machine, list[Worker]] = defaultdict(list)
         self._unsettled: set[Machine] = set()  # where the cores have to be shared anew
         self._progress_at = self._polled_at = self._awake_since = self._counted_at = self._checked_at = time.monotonic()
+        self._trainer_left_at = 0.0
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for worker in list(self.workers):
-            self.dismiss(worker)
-        self._inbox.close()
-        sys.setswitchinterval(self._switch_s)
+        try:
+            self._close_environments(list(self.workers))
+        finally:
+            for worker in list(self.workers):
+                self._end(worker)
+            self._inbox.close()
+            sys.setswitchinterval(self._switch_s)
 
     def start(self, post: Post, plan: Plan) -> Worker:
         """Once the placement has room for it."""
@@ -127,7 +139,23 @@ class Crew:
         return worker
 
     def dismiss(self, worker: Worker) -> str:
-        """Says how it ended."""
+        """End a worker, and say how it ended."""
+        self._close_environments([worker])
+        return self._end(worker)
+
+    def _close_environments(self, workers: list[Worker]) -> None:
+        if not self._settings.tools.environment:
+            return
+        holders = [worker for worker in workers if worker.role in ("rollout", "validator")]
+        for worker in holders:
+            worker.send(Stop())
+        deadline = time.monotonic() + CLOSE_DEADLINE_S + 2
+        for worker in holders:
+            worker.hung_up.wait(max(0.0, deadline - time.monotonic()))
+
+    def _end(self, worker: Worker) -> str:
+        if worker.role == "trainer":
+            self._trainer_left_at = time.monotonic()
         self._count_idle(time.monotonic())
         del self.workers[worker]
         self._sizes[worker.role] -= 1
@@ -171,9 +199,9 @@ class Crew:
         if self._timeline:
             self._timeline.mark(worker.role, worker.rank, state, cause)
 
-    def _lose(self, worker: Worker, cause: str) -> None:
+    def _lose(self, worker: Worker, cause: str, error: Exception | None = None) -> None:
         self._mark(worker, "dead", cause)
-        self.on_loss(worker, cause)
+        self.on_loss(worker, cause, error)
 
     def _count_idle(self, now: float) -> None:
         if now > self._counted_at:
@@ -181,14 +209,21 @@ class Crew:
                 self._idle_s[role] += idle and idle * (now - self._counted_at) / self._sizes[role]
             self._counted_at = now
 
-    def _on_mail(self, mail: list[tuple[Worker, bytes | None]], now: float) -> None:
+    def _receive(self, mail: list[tuple[Worker, bytes | None]]) -> None:
+        """In the inbox's thread. Each message is an event of its own, so that an error in one loses no other."""
+        now = time.monotonic()
         for worker, message in mail:
-            if worker not in self.workers:
-                continue
             if message is None:
-                self._lose(worker, f"{worker} {self.dismiss(worker)} while {worker.status.activity}")
-            else:
-                self._on_report(worker, _decode(message), now)
+                worker.hung_up.set()
+            self.post(partial(self._on_message, worker, message, now))
+
+    def _on_message(self, worker: Worker, message: bytes | None, now: float) -> None:
+        if worker not in self.workers:
+            return
+        if message is None:
+            self._lose(worker, f"{worker} {self._end(worker)} while {worker.status.activity}")
+        else:
+            self._on_report(worker, _decode(message), now)
 
     def _on_report(self, worker: Worker, report: Report, now: float) -> None:
         match report:
@@ -206,13 +241,18 @@ class Crew:
             case Notice():
                 log.warning("%s", report.text)
             case Failed():
-                self._mark(worker, "dead", cause := f"{worker} failed: {report.reason}")
-                raise InputError(report.reason) if report.kind == "input" else RunError(cause)
+                self._on_failure(worker, report)
             case _:
                 worker.replies.append(report)
 
+    def _on_failure(self, worker: Worker, report: Failed) -> None:
+        self.dismiss(worker)
+        cause = f"{worker} failed: {report.reason}"
+        errors = {"input": InputError(report.reason), "run": RunError(cause), "diverged": Diverged(cause)}
+        self._lose(worker, cause, errors.get(report.kind))
+
     def _check_deadlines(self, waiting_for: str) -> None:
-        now, limit_s = time.monotonic(), self._settings.stall_timeout_s
+        now, stall_s = time.monotonic(), self._settings.stall_timeout_s
         away, self._polled_at = now - self._polled_at, now
         if away > min(5, self._settings.silence_s):  # this process was suspended or busy, which is not their fault
             self._progress_at = self._awake_since = now
@@ -221,14 +261,41 @@ class Crew:
         self._checked_at = now
         for worker in list(self.workers):
             silence = now - max(worker.heard_at, self._awake_since)
-            if (worker.deaf or silence > min(self._settings.silence_s, limit_s)) and worker in self.workers:
-                self.dismiss(worker)
+            if (worker.deaf or silence > min(self._settings.silence_s, stall_s)) and worker in self.workers:
+                self._end(worker)
                 self._progress_at = now
                 sign = "it takes no commands" if worker.deaf else f"no sign of life for {silence:.0f} s"
                 self._lose(worker, f"{worker} froze while {worker.status.activity}: {sign}")
-        if now - self._progress_at > limit_s:
+        if hung := self._find_hung(now):
+            self.dismiss(hung)
+            self._progress_at = time.monotonic()
+            where = f"no progress for {hung.status.stuck_s:.0f} s in {hung.status.stuck_in}"
+            self._lose(hung, f"{hung} hung while {hung.status.activity}: {where}")
+        if now - self._progress_at > stall_s:
+            self._progress_at = now  # the run has as long again in which to save
             activities = "".join(f"\n  {worker}: {worker.status.activity}" for worker in self.workers)
-            raise RunError(f"no progress for {limit_s:g} s (stall_timeout_s), waiting for {waiting_for}{activities}")
+            raise Stalled(f"no progress for {stall_s:g} s (stall_timeout_s), waiting for {waiting_for}{activities}")
+
+    def _find_hung(self, now: float) -> Worker | None:
+        """A trainer that may be waiting for another is blamed only once none of them is advancing."""
+        settings = self._settings
+
+        def is_stuck(worker: Worker) -> bool:
+            since = max(self._awake_since, self._trainer_left_at if worker.role == "trainer" else 0.0)
+            # Loading a model or compiling kernels can take minutes in one call.
+            limit_s = settings.stall_timeout_s if worker.status.state == "starting" else settings.silence_s
+            return min(worker.status.stuck_s, now - since) > limit_s
+
+        def depends_on_others(worker: Worker) -> bool:
+            return worker.role == "trainer" and (worker.status.waits_for_peers or settings.train.shards > 1)
+
+        stuck = [worker for worker in self.workers if worker.status.stuck_s and is_stuck(worker)]
+        if alone := [worker for worker in stuck if not depends_on_others(worker)]:
+            return alone[0]
+        busy = [worker for worker in self.workers if worker.role == "trainer" and not worker.status.idle]
+        if stuck and all(worker in stuck for worker in busy):
+            return next((worker for worker in stuck if not worker.status.waits_for_peers), stuck[-1])
+        return None
 
     def _share_cores(self, machine: Machine) -> bool:
         """Whether all have been told."""

@@ -11,11 +11,11 @@ from tailrace.config import Settings
 from tailrace.data import Prompt, PromptSet, PromptStream
 from tailrace.errors import InputError, RunError
 from tailrace.observe.samples import Sample
-from tailrace.queue import BatchMeta, Client, RowGone, RowLost
+from tailrace.queue import BatchMeta, Client, RowGone, RowLost, Server
 from tailrace.run.admission import Admission
 from tailrace.run.checkpoints import Manifest
 from tailrace.run.ledger import Entry, Ledger, Outcome
-from tailrace.run.rows import PARTITION, Job, Row, read_rows, to_batch, token_fields
+from tailrace.run.rows import PARTITION, Job, Row, read_rows, read_rows_patiently, to_batch, token_fields
 
 log = logging.getLogger(__name__)
 
@@ -25,10 +25,16 @@ _HOPELESS = {
     "failed": "got no score for any answer. The reward function returns None, fails or exceeds reward.timeout_s, or "
     "the environment fails, as an earlier warning shows",
 }
+_SKIPPED = {
+    "prompts/overlong": "prompts of more than data.max_prompt_tokens",
+    "prompts/blank": "rows with a blank answer",
+}
 
 
 class Flow:
-    def __init__(self, settings: Settings, prompts: PromptSet, client: Client, manifest: Manifest) -> None:
+    def __init__(
+        self, settings: Settings, prompts: PromptSet, queue: Server, client: Client, manifest: Manifest
+    ) -> None:
         train = settings.train
         self.admission = Admission(
             train.groups_per_step,
@@ -41,21 +47,21 @@ class Flow:
             prompts, seed=settings.seed, shuffle=settings.data.shuffle, epochs=train.epochs, start=manifest.position
         )
         self.ledger = Ledger()
-        self._settings, self._client = settings, client
+        self._settings, self._queue, self._client = settings, queue, client
         self.broken_row: InputError | None = None
         """Set when the stream reaches one, which only happens in very large files. The run then saves and stops."""
         self._again: deque[tuple[Prompt, int]] = deque()
         for row, epoch in manifest.open_groups:
             if prompt := prompts.get(row):
                 self._again.append((prompt, epoch))
-            else:  # data.max_prompt_tokens has been lowered since
+            else:  # other tools have made the prompt too long
                 self.ledger[self.ledger.admit(row, epoch)].outcome = "filtered"
         self._prompts: dict[int, Prompt] = {}  # of every group that is under way, ready or being trained on
         self._rows: dict[int, int] = {}  # their rows in the queue; one that has none yet is waiting for storage
         self._ready: dict[int, Sample] = {}
         self._in_step: list[int] = []
         self._problems: Counter[str] = Counter()
-        self._warned = False
+        self._warned: set[str] = set()
         self._streak = 0  # discarded groups since the last usable one
 
     @property
@@ -72,6 +78,11 @@ class Flow:
         drained = not (admission.unfinished or admission.ready or self.more_prompts)
         return drained or (limit is not None and admission.step >= limit)
 
+    @property
+    def in_step(self) -> bool:
+        """Whether a step has been given its groups, and has been neither committed nor undone."""
+        return bool(self._in_step)
+
     def open_entries(self) -> list[Entry]:
         """Of every group that has been admitted, before a resume too, and has no line in the ledger yet."""
         return self.ledger.open_entries() + [Entry(prompt.row, epoch) for prompt, epoch in self._again]
@@ -83,14 +94,25 @@ class Flow:
         def fail(error: Exception) -> None:
             raise RunError(f"the sample queue failed: {error}") from error
 
+        def deliver(meta: BatchMeta) -> None:
+            """The rows have been consumed, so each must get an event, whatever has become of the others."""
+            try:
+                for row in read_rows_patiently(self._client, meta):
+                    post(partial(self._judge, row))
+            except (RowLost, RowGone):
+                if len(meta) == 1:
+                    post(partial(self._issue_again, meta.global_indexes))
+                else:
+                    for one in meta:
+                        deliver(one)
+
         def follow() -> None:
             while True:
                 try:
                     meta = self._client.get_meta(complete, 256, PARTITION, task_name="judge", min_size=1)
-                    for row in read_rows(self._client, meta.select_fields(["job", "scored"])):
-                        post(partial(self._judge, row))
-                except (TimeoutError, RowLost, RowGone):
-                    continue  # the crew keeps the deadline for this wait, and what storage has lost is issued again
+                    deliver(meta.select_fields(["job", "scored"]))
+                except TimeoutError:
+                    continue  # the crew keeps the deadline for this wait
                 except Exception as error:  # also how the thread ends, once the run has closed the client
                     return post(partial(fail, error))
 
@@ -110,9 +132,10 @@ class Flow:
             with contextlib.suppress(TimeoutError, ConnectionError):  # storage is being replaced, so try again later
                 meta = self._client.put(to_batch(list(map(self._row, groups))), partition_id=PARTITION, timeout_s=0)
                 self._rows.update(zip(groups, meta.global_indexes, strict=True))
-        if self.stream.overlong and not self._warned:
-            self._warned = True
-            log.warning("skipping prompts of more than data.max_prompt_tokens; prompts/overlong counts them")
+        for key, count in self._skipped().items():
+            if count and key not in self._warned:
+                self._warned.add(key)
+                log.warning("skipping %s; %s counts them", _SKIPPED[key], key)
 
     def take_step(self) -> dict[int, Sample]:
         """The next step's groups, by their rows in the queue; or none, if it has to wait."""
@@ -122,13 +145,16 @@ class Flow:
         return {self._rows[group]: self._ready[group] for group in self._in_step}
 
     def undo_step(self) -> None:
-        """The trainers could not read its rows."""
+        """The step was not taken. Its groups are ready again, except for those that storage has lost."""
         groups, self._in_step = self._in_step, []
         self.admission.undo_step()
-        self._begin_again(groups)
+        for group in groups:
+            self.admission.finish(group, min(self._ready[group].versions()))
+        self._issue_again(self._client.get_lost_rows(PARTITION).global_indexes)
 
-    def issue_again(self) -> None:
+    def lose_storage(self) -> None:
         """Storage has died. A step that is under way is left alone, since the trainers may have read its rows."""
+        self._queue.drop_units()
         self._begin_again(sorted(self._prompts.keys() - self._in_step))
 
     def take_back(self, worker: str) -> None:
@@ -139,13 +165,15 @@ class Flow:
         admission, held = self.admission, self._client.get_stats()["bytes"]
         return {"queue/unfinished": admission.unfinished, "queue/ready": admission.ready, "queue/bytes": held}
 
-    def to_log(self) -> list[Sample]:
-        """The first few of the step's groups, with their text. None, if storage has failed since it was trained on."""
+    def to_log(self) -> list[Sample] | None:
+        """Read the first few of the step's groups, with their text. Returns None for as long as storage is silent."""
         rows = [self._rows[group] for group in self._in_step[: self._settings.train.log_groups]]
         try:
             found = read_rows(self._client, BatchMeta(rows, [PARTITION] * len(rows), {"sample": {}})) if rows else []
-        except (RowLost, ConnectionError):
+        except RowLost:  # since the trainers read them
             return []
+        except ConnectionError:
+            return None
         pairs = zip(self._in_step, found, strict=False)
         return [self._ready[group].with_text_of(row.decode("sample", Sample)) for group, row in pairs]
 
@@ -157,7 +185,10 @@ class Flow:
         outcomes = Counter(entry.outcome for entry in entries)
         counts = {f"groups/{outcome}": outcomes[outcome] for outcome in ("trained", "filtered", "stale", "failed")}
         counts |= {f"reward/{problem}s": self._problems.pop(problem, 0) for problem in ("timeout", "error")}
-        return entries, counts | {"prompts/overlong": self.stream.overlong}
+        return entries, counts | self._skipped()
+
+    def _skipped(self) -> dict[str, int]:
+        return {"prompts/overlong": self.stream.overlong, "prompts/blank": self.stream.blank}
 
     def _row(self, group: int) -> dict[str, object]:
         prompt, epoch = self._prompts[group], self.ledger[group].epoch
@@ -185,6 +216,10 @@ class Flow:
     def _discard(self, group: int, outcome: Outcome) -> None:
         self.ledger[group].outcome = outcome
         self._close([group])
+
+    def _issue_again(self, lost_rows: list[int]) -> None:
+        groups = {group for group, row in self._rows.items() if row in lost_rows}
+        self._begin_again(sorted(groups.difference(self._in_step)))
 
     def _begin_again(self, groups: list[int]) -> None:
         self._clear(groups)

@@ -1,10 +1,17 @@
-"""Ctrl-C and SIGTERM: the first asks the run to save and stop, and a second stops it at once."""
+"""Ctrl-C, SIGTERM and SIGHUP ask the run to save and stop. A second Ctrl-C stops it at once."""
 
 import contextlib
 import os
 import signal
 import threading
 from typing import Any, Self
+
+
+def stop_signals() -> list[signal.Signals]:
+    """Under `nohup`, SIGHUP stays ignored."""
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        return [signal.SIGINT, signal.SIGTERM]
+    return [signal.SIGINT, signal.SIGTERM, signal.SIGHUP]
 
 
 class Interrupt:
@@ -14,7 +21,7 @@ class Interrupt:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)}
+            self._previous = {number: signal.signal(number, self._handle) for number in stop_signals()}
         return self
 
     def __exit__(self, *_: object) -> None:

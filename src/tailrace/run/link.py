@@ -7,7 +7,7 @@ import time
 import traceback
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from queue import Empty, SimpleQueue
 from typing import Any, NoReturn, TypeVar
@@ -32,10 +32,12 @@ class Link:
         self.version: int | None = None
         self.peers = 1
         """How many workers have this one's role."""
-        self.waits_for_peers = False
+        self.draining = False
+        """Whether it is to finish what it has, and take no more."""
         self.on_stop: Callable[[float], None] = lambda deadline_s: None
         """Closes what the user's code holds open. Any thread may call it, as the worker ends."""
         self.on_drain: Callable[[], None] = lambda: None
+        self._waits_for_peers = False
         self._connection, self._sending = connection, threading.RLock()
         self._doing: tuple[str, Work] = "starting", "starting"
         self._grace_s, self._stuck = 0.0, watchdog.Stuck(0, "")
@@ -67,6 +69,17 @@ class Link:
         """As `take`, until all of them are done."""
         while wait(futures, HEARTBEAT_S).not_done:
             watchdog.tick()
+
+    @contextmanager
+    def among_peers(self) -> Iterator[None]:
+        """Around a collective, which lasts for as long as the slowest trainer needs to get there."""
+        self._waits_for_peers = True
+        try:
+            with watchdog.one_operation():
+                yield
+        finally:
+            with self._sending:
+                self._waits_for_peers, self._stuck = False, watchdog.Stuck(0, "")
 
     def commands(self, waiting_for: str) -> Iterator[Command]:
         """The supervisor keeps the deadline for this wait, as for every idle worker."""
@@ -109,15 +122,15 @@ class Link:
 
     def _send_status(self) -> None:
         with self._sending:
-            stuck_s = max(0.0, self._stuck.looks * HEARTBEAT_S - self._grace_s)
+            stuck_s = max(0.0, self._stuck.seconds - self._grace_s)
             stuck_in = self._stuck.place if stuck_s else ""
-            self.send(Status(*self._doing, self.progress, self.version, stuck_s, stuck_in, self.waits_for_peers))
+            self.send(Status(*self._doing, self.progress, self.version, stuck_s, stuck_in, self._waits_for_peers))
 
     def _beat(self) -> None:
         """Time is counted in beats and not by the clock, since the whole process may have been suspended."""
         while True:
             with self._sending:
-                self._stuck = watchdog.look(self.progress)
+                self._stuck = watchdog.look(HEARTBEAT_S, self.progress)
                 self._send_status()
             time.sleep(HEARTBEAT_S)
 
@@ -128,6 +141,7 @@ class Link:
                 case Grant():
                     self._cores, self.peers = command.cores, command.peers
                 case Drain():
+                    self.draining = True
                     self.on_drain()
                 case Stop():
                     self._exit(0)

@@ -80,7 +80,7 @@ class Done(Message, frozen=True):
     checksum: str = ""
     """Of the weights and the optimiser's state."""
     files: dict[str, str] = {}
-    """The checksums of the files that it has written, by their paths from the folder that holds them all."""
+    """The checksums of the files that it has written, by path."""
     error: str = ""
     """Why the command was not carried out. The trainer's state is as it was before."""
 

@@ -13,7 +13,6 @@ import contextlib
 import logging
 import math
 import threading
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +25,7 @@ from tailrace.config import Settings
 from tailrace.data import Prompt
 from tailrace.observe.samples import Sample
 from tailrace.queue import BatchMeta, Client, LeaseLost, RowGone, RowLost
+from tailrace.run import watchdog
 from tailrace.run.plan import role_sizes
 from tailrace.trainer.batches import Answer, Group, hand_out
 
@@ -80,9 +80,9 @@ def as_group(fields: Mapping[str, Any], sample: Sample, known: Sequence[str] = (
     return Group(fields["prompt"], answers)
 
 
-def connect(address: str) -> Client:
+def connect(address: str, unit_timeout_s: float | None = None) -> Client:
     """The queue lives in the supervisor, which Ctrl-Z may silence for any time, and whose death ends every worker."""
-    return Client(address, silence_s=math.inf)
+    return Client(address, silence_s=math.inf, unit_timeout_s=unit_timeout_s)
 
 
 def to_batch(rows: Sequence[dict[str, Any]]) -> TensorDict:
@@ -98,6 +98,16 @@ def read_rows(client: Client, meta: BatchMeta) -> list[Row]:
     return [Row(one, fields) for one, fields in zip(meta, client.get_rows(meta), strict=True)]
 
 
+def read_rows_patiently(client: Client, meta: BatchMeta) -> list[Row]:
+    """Wait for storage that is silent. It comes back, or the supervisor gives it up and this raises `RowLost`."""
+    with watchdog.waiting_for_storage():
+        while True:
+            try:
+                return read_rows(client, meta)
+            except ConnectionError:
+                client.get_stats()  # raises if it is the queue itself that has gone
+
+
 class Leases:
     """A stage's rows: taken on lease, renewed while it works on them, and acknowledged with their result. If the
     holder dies the supervisor takes them back; if a result is lost in any other way, the lease runs out."""
@@ -105,24 +115,29 @@ class Leases:
     def __init__(self, client: Client, task: str, fields: Sequence[str], holder: str, lease_s: float = LEASE_S) -> None:
         self._client, self._task, self._fields, self._holder, self._lease_s = client, task, fields, holder, lease_s
         self._held: set[Row] = set()
+        self._being_read: list[BatchMeta] = []
         self._changed = threading.Condition()
         self._warned = False
 
+    @property
+    def held(self) -> int:
+        return len(self._held)
+
     def arrivals(self, at_once: Callable[[], int], batches: int) -> Iterator[list[Row]]:
-        """Rows, whenever fewer than that many batches are held. Iterate in a thread of its own: this also renews."""
-        renewed_at, pause = time.monotonic(), self._lease_s / 4
-        while True:
-            with self._changed:
-                has_room = self._changed.wait_for(lambda: len(self._held) < batches * at_once(), pause)
-                held = BatchMeta.concat(row.meta for row in self._held)
-            if held and time.monotonic() - renewed_at > pause:
-                renewed_at = time.monotonic()
-                with contextlib.suppress(LeaseLost):
-                    self._client.renew(held)
-            if has_room and (rows := self._take(at_once(), pause)):
-                with self._changed:
-                    self._held.update(rows)
-                yield rows
+        """Yield rows whenever fewer than that many batches are held. Their leases are renewed until this is closed."""
+        closed = threading.Event()
+        threading.Thread(target=self._renew, args=(closed,), daemon=True).start()
+        try:
+            while True:
+                watchdog.tick()
+                with watchdog.waiting_for_storage():
+                    with self._changed:
+                        has_room = self._changed.wait_for(lambda: self.held < batches * at_once(), self._lease_s / 4)
+                    rows = self._take(max(1, at_once())) if has_room else []
+                if rows:
+                    yield rows
+        finally:
+            closed.set()
 
     def deliver_to(self, receive: Callable[[list[Row]], None], at_once: Callable[[], int], batches: int) -> None:
         def forward() -> None:
@@ -133,8 +148,9 @@ class Leases:
 
     def finish(self, row: Row, result: dict[str, Any]) -> None:
         # Either the row went to another worker, whose result stands, or storage has failed and it is issued again.
-        with contextlib.suppress(LeaseLost, RowGone, ConnectionError):
+        with watchdog.waiting_for_storage(), contextlib.suppress(LeaseLost, RowGone, RowLost, ConnectionError):
             while not self._put(row, result):
+                watchdog.tick()
                 self._client.renew(row.meta)
         with self._changed:
             self._held.discard(row)
@@ -151,7 +167,17 @@ class Leases:
             return False
         return True
 
-    def _take(self, at_once: int, timeout_s: float) -> list[Row]:
+    def _renew(self, closed: threading.Event) -> None:
+        """In a thread of its own, since taking and finishing can each wait for storage for longer than a lease."""
+        with contextlib.suppress(ConnectionError):  # the queue has ended
+            while not closed.wait(self._lease_s / 4):
+                with self._changed:
+                    held = BatchMeta.concat([*self._being_read, *(row.meta.select_fields([]) for row in self._held)])
+                if held:
+                    with contextlib.suppress(LeaseLost):
+                        self._client.renew(held)
+
+    def _take(self, at_once: int) -> list[Row]:
         try:
             meta = self._client.get_meta(
                 self._fields,
@@ -159,16 +185,20 @@ class Leases:
                 PARTITION,
                 "fetch",
                 self._task,
-                timeout_s=timeout_s,
+                timeout_s=self._lease_s / 4,
                 lease_s=self._lease_s,
                 min_size=1,
                 holder=self._holder,
             )
         except TimeoutError:
             return []
+        self._being_read, rows = [meta.select_fields([])], []
         try:
-            return read_rows(self._client, meta)
-        except (RowGone, RowLost, ConnectionError):  # one has been trained on meanwhile, or storage has failed
+            rows = read_rows_patiently(self._client, meta)
+        except (RowGone, RowLost):  # one has been trained on meanwhile, or storage has failed
             with contextlib.suppress(LeaseLost):
                 self._client.nack(meta)
-            return []
+        with self._changed:
+            self._held.update(rows)
+            self._being_read = []
+        return rows

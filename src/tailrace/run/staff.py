@@ -6,11 +6,12 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from tailrace.config import Settings
-from tailrace.errors import InputError, RunError
+from tailrace.errors import Diverged, InputError, RunError
 from tailrace.run.control import Answer
 from tailrace.run.crew import Crew, Worker
 from tailrace.run.directory import RunDirectory
 from tailrace.run.flow import Flow
+from tailrace.run.messages import DRAINED, Drain
 from tailrace.run.placement import Placement
 from tailrace.run.plan import Plan, role_sizes
 from tailrace.run.pools import Post
@@ -43,10 +44,12 @@ class Posts:
             self.furthest_step = step
             self.deaths.clear()
 
-    def count_death(self, role: str, rank: int, cause: str) -> None:
+    def count_death(self, role: str, rank: int, cause: str) -> RunError | None:
+        """Return the error that ends the run, if this death was one too many."""
         self.deaths[role, rank] += 1
-        if self.deaths[role, rank] > self.max_restarts:
-            raise RunError(f"{cause}, and has used up max_restarts={self.max_restarts} with no new step between")
+        if self.deaths[role, rank] <= self.max_restarts:
+            return None
+        return RunError(f"{cause}\nIt has used up max_restarts={self.max_restarts} with no new step between.")
 
 
 class Staff:
@@ -66,6 +69,9 @@ class Staff:
         self._placement, self.vacant, self._surplus = placement, list[Post](), list[Worker]()
         self._room_for_trainers, self.lacking = True, False
         """Whether a post that the run cannot do without is waiting for room."""
+        self.failure: Exception | None = None
+        """Why a worker cannot be replaced. The run then saves and stops."""
+        self._draining: set[Worker] = set()
         crew.on_loss = self._replace
         self._review()
 
@@ -86,7 +92,7 @@ class Staff:
     def fill(self) -> None:
         """Start the workers for which there is room by now."""
         self._room_for_trainers, self.lacking = True, False
-        if not self.vacant:
+        if not self.vacant or self.failure:
             return
         duties, ready = {self._duty(worker.post) for worker in self._crew.workers}, []
         for post in self.vacant:
@@ -105,15 +111,20 @@ class Staff:
             self._directory.write_workers(self._crew.roster())
 
     def surplus(self) -> list[Worker]:
-        """No trainer is, until one of those that stay has the state."""
-        safe = self._surplus and any(worker.rank < self.posts.sizes["trainer"] for worker in self._trainers.active)
-        return [worker for worker in self._surplus if safe or worker.role != "trainer"]
+        """The workers that are no longer wanted, and can go now without any work being lost."""
+        return [worker for worker in self._surplus if self._can_go(worker)]
 
     def dismiss_surplus(self) -> None:
         """Only between the trainers' commands."""
         for worker in self.surplus():
             self._release(worker, self._crew.dismiss(worker))
             self._review()
+
+    def _can_go(self, worker: Worker) -> bool:
+        if worker.role == "trainer":  # once one of those that stay has the state
+            return any(other.rank < self.posts.sizes["trainer"] for other in self._trainers.active)
+        has_engine = self._plan.settings.distill.response_key is None
+        return not has_engine or worker.status.state == "starting" or worker.status.activity == DRAINED
 
     def _start(self, post: Post) -> None:
         if post.role == "trainer":
@@ -131,10 +142,13 @@ class Staff:
             self._release(worker, self._crew.dismiss(worker))
         return [worker.post for worker in crowded]
 
-    def _replace(self, worker: Worker, cause: str) -> None:
-        self.posts.count_death(worker.role, worker.rank, cause)
+    def _replace(self, worker: Worker, cause: str, error: Exception | None) -> None:
+        if isinstance(error, Diverged):
+            raise error
+        self.failure = self.failure or error or self.posts.count_death(worker.role, worker.rank, cause)
         self._release(worker, cause)
-        log.warning("%s; starting another", cause)
+        if not self.failure:
+            log.warning("%s; starting another", cause)
         self._review()
 
     def _release(self, worker: Worker, cause: str) -> None:
@@ -142,7 +156,7 @@ class Staff:
             case "trainer":
                 self._trainers.forget(worker, cause)
             case "storage":
-                self._flow.issue_again()
+                self._flow.lose_storage()
             case "validator":
                 self._validation.collect()
             case _:
@@ -153,7 +167,12 @@ class Staff:
         held, posts = {worker.post for worker in self._crew.workers}, self.posts.all()
         self._placement.arrange({*held, *posts})
         self._crew.keep_posts(set(posts))
-        self._surplus = [worker for worker in self._crew.workers if worker.rank >= self.posts.sizes[worker.role]]
+        # One that has begun to drain goes even if its post is wanted again, which a new worker then fills.
+        self._surplus = [w for w in self._crew.workers if w.rank >= self.posts.sizes[w.role] or w in self._draining]
+        for worker in self._surplus:
+            if worker.role == "rollout" and worker not in self._draining:
+                worker.send(Drain())
+        self._draining = {worker for worker in self._surplus if worker.role == "rollout"}
         self.vacant = [post for post in posts if post not in held]
         self._directory.write_workers(self._crew.roster())
         self.fill()

@@ -2,24 +2,25 @@
 
 import dataclasses
 import logging
-import math
 import shlex
 from contextlib import ExitStack, closing
+from functools import partial
 
 import pyarrow
 
 from tailrace.comm import Coordinator
 from tailrace.config import Settings
-from tailrace.config_io import dump_settings, plain_settings
+from tailrace.config_io import public_settings, scrub
 from tailrace.data import PromptSet
 from tailrace.device import HOST
+from tailrace.disk import PATIENCE_S
+from tailrace.errors import RunError
 from tailrace.observe.diagnosis import diagnose
 from tailrace.observe.terminal import TerminalView
 from tailrace.observe.timeline import Timeline
 from tailrace.queue import Server
 from tailrace.queue.serving import allow_many_connections
 from tailrace.resources import release_freed_memory
-from tailrace.run.checkpoints import Manifest
 from tailrace.run.checks import check_input, identify
 from tailrace.run.crew import Crew
 from tailrace.run.directory import FORMAT, About, RunDirectory
@@ -27,17 +28,20 @@ from tailrace.run.flow import Flow
 from tailrace.run.interrupt import Interrupt
 from tailrace.run.launcher import Launcher
 from tailrace.run.messages import Metrics, Validate
+from tailrace.run.origin import Origin, find_origin
 from tailrace.run.placement import Placement
 from tailrace.run.plan import Plan
 from tailrace.run.pools import Post
+from tailrace.run.resuming import listed
 from tailrace.run.rows import connect
+from tailrace.run.space import check_space
 from tailrace.run.staff import Posts
 from tailrace.run.supervisor import Supervisor
 from tailrace.run.trainers import StateLost
 
 log = logging.getLogger(__name__)
 
-_UNIT_TIMEOUT_S = 4.0  # how long a frozen storage worker can hold up the supervisor
+_STORAGE_TIMEOUT_S = 0.5  # how long silent storage holds up one call of the supervisor, which then tries again
 
 
 def train(settings: Settings, launcher: Launcher) -> list[Metrics]:
@@ -49,38 +53,47 @@ def train(settings: Settings, launcher: Launcher) -> list[Metrics]:
     (placement := Placement(launcher, settings)).arrange(posts.all())
     shared_cores = settings.launcher == "local" and placement.kind == HOST
     with ExitStack() as stack:
-        directory = stack.enter_context(RunDirectory(settings.run_dir))
         view = stack.enter_context(TerminalView())
+        view.setFormatter(_Scrubbing(settings))
+        directory = stack.enter_context(RunDirectory(settings.run_dir, min(PATIENCE_S, settings.stall_timeout_s)))
         # The supervisor reports the death of storage, with its cause. The queue would also report its dismissal.
         (queue_log := logging.getLogger(Server.__module__)).addFilter(silence := lambda _: False)
         stack.callback(queue_log.removeFilter, silence)
-        manifest = _newest(directory, identity)  # first, so that a refused resume changes nothing
-        directory.describe(About(FORMAT, shared_cores))
-        timeline = stack.enter_context(closing(directory.open_timeline()))
-        stack.enter_context(directory.loggers).open(settings.log, directory.path, plain_settings(settings), timeline)
+        origin = find_origin(plan, prompts, identity, directory)  # first, so that a refused resume changes nothing
+        if origin.complete:
+            view.say(f"The run has already finished, after step {origin.step}. The model is in {directory.model.path}")
+            return directory.metrics()
+        if origin.steps_left:
+            check_space(plan, directory, origin.step, origin.last_step)
+        directory.describe(About(FORMAT, shared_cores, saved=origin.step > 0))
+        timeline = stack.enter_context(closing(directory.open_timeline(partial(scrub, settings=settings))))
+        stack.enter_context(directory.loggers).open(settings.log, directory.path, public_settings(settings), timeline)
         interrupt = stack.enter_context(Interrupt())
         while True:
             try:
-                step = _train_from(manifest, plan, prompts, placement, posts, directory, timeline, view, interrupt)
+                step = _train_from(origin, plan, prompts, placement, posts, directory, timeline, view, interrupt)
                 break
             except StateLost as cause:
                 log.warning("%s", cause)
-                manifest = _newest(directory, identity)
+                origin = find_origin(plan, prompts, identity, directory, launching=False)
         for finding in diagnose(lines := directory.metrics(), settings, shared_cores=shared_cores):
             view.say(finding.text)
         view.say(f"Curves and answers: tailrace report {shlex.quote(str(directory.path))}")
-        view.say(f"Done after step {step}. The model is in {directory.model}")
+        view.say(f"Done after step {step}. The model is in {directory.model.path}")
         return lines
 
 
-def _newest(directory: RunDirectory, identity: dict[str, str]) -> Manifest:
-    """With no checkpoint, that of step 0."""
-    saved = directory.checkpoints.latest()
-    return saved.resumed_as(identity, directory.path) if saved else Manifest(identity=identity)
+class _Scrubbing(logging.Formatter):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        self._settings = settings
+
+    def format(self, record: logging.LogRecord) -> str:
+        return scrub(super().format(record), self._settings)
 
 
 def _train_from(
-    manifest: Manifest,
+    origin: Origin,
     plan: Plan,
     prompts: PromptSet,
     placement: Placement,
@@ -91,13 +104,21 @@ def _train_from(
     interrupt: Interrupt,
 ) -> int:
     """Returns the last step. Every worker starts anew, since the engines may have versions that the trainers lost."""
-    settings, resumed = plan.settings, manifest.step > 0
-    directory.begin(dump_settings(settings), manifest, resumed=resumed)
-    last_step = _last_step(settings, len(prompts), manifest)
-    view.begin(manifest.step, last_step)
-    view.say(f"{f'Resuming after step {manifest.step}' if resumed else 'Starting'} in {directory.path}")
+    settings, manifest, resumed = plan.settings, origin.manifest, origin.step > 0
+    directory.go_back_to(manifest)
+    # New settings replace the checkpoint's only once a step has been taken with them.
+    directory.write_settings(directory.settings_at(origin.step) if resumed else settings)
+    record_settings = partial(directory.write_settings, settings, origin.changes)
+    view.begin(origin.step, origin.last_step)
+    view.say(f"{f'Resuming after step {origin.step}' if resumed else 'Starting'} in {directory.path}")
+    if origin.changes and origin.steps_left:
+        view.say(f"Changed from step {origin.step + 1} on: {listed(origin.changes)}")
     with ExitStack() as stack:
-        queue = stack.enter_context(Server(host=placement.interface, capacity_bytes=0, unit_timeout_s=_UNIT_TIMEOUT_S))
+        # The supervisor gives storage up once it has been silent for this long, and no sooner must anyone else.
+        queue = Server(
+            host=placement.interface, capacity_bytes=0, unit_timeout_s=settings.silence_s, units_may_return=False
+        )
+        stack.enter_context(queue)
         # The crew ends whoever freezes, and says so. The limit is for those on a node that it can no longer reach.
         coordinator = stack.enter_context(Coordinator(placement.interface, silence_s=settings.silence_s + 3))
         checkpoint = directory.checkpoints.folder(manifest.step) if resumed else None
@@ -109,13 +130,24 @@ def _train_from(
             checkpoint=checkpoint,
             step=manifest.step,
         )
-        flow = Flow(settings, prompts, stack.enter_context(connect(queue.address)), manifest)
-        stack.callback(lambda: directory.add_to_ledger(flow.open_entries()))
-        stack.callback(directory.write_workers, [])
+        client = stack.enter_context(connect(queue.address, _STORAGE_TIMEOUT_S))
+        flow = Flow(settings, prompts, queue, client, manifest)
+        stack.callback(_close_logs, directory, flow)
         lend_cores = settings.max_staleness > 0 and placement.kind == HOST
         crew = stack.enter_context(Crew(placement, settings, timeline, lend_cores=lend_cores))
-        Supervisor(plan, manifest, last_step, flow, placement, crew, posts, directory, view, interrupt).run()
+        Supervisor(
+            plan, manifest, origin.last_step, flow, placement, crew, posts, directory, view, interrupt, record_settings
+        ).run()
         return flow.admission.step
+
+
+def _close_logs(directory: RunDirectory, flow: Flow) -> None:
+    """A failure here must not hide the one that ended the run."""
+    try:
+        directory.write_workers([])
+        directory.add_to_ledger(flow.open_entries())
+    except RunError as error:
+        log.warning("%s", error)
 
 
 def evaluate(settings: Settings, launcher: Launcher) -> Metrics:
@@ -129,14 +161,3 @@ def evaluate(settings: Settings, launcher: Launcher) -> Metrics:
         while not validator.replies:
             crew.poll("validation")
         return validator.replies[0].metrics
-
-
-def _last_step(settings: Settings, rows: int, manifest: Manifest) -> int:
-    """For the progress bar and the learning rate. Skipped and filtered prompts can end an epoch sooner."""
-    train, limits = settings.train, [settings.train.steps]
-    if train.epochs:
-        total = train.epochs * rows
-        left = total - manifest.position.epoch * rows - manifest.position.offset + len(manifest.open_groups)
-        size = train.groups_per_step  # which may have changed since the checkpoint
-        limits.append(max(math.ceil(total / size), manifest.step + math.ceil(left / size)))
-    return min(limit for limit in limits if limit)

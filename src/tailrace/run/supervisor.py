@@ -2,27 +2,27 @@
 
 import logging
 import time
-from collections.abc import Callable
-from contextlib import nullcontext
-from typing import TypeVar
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NoReturn, TypeVar
 
 import msgspec
 
-from tailrace.disk import replacing
-from tailrace.errors import InputError, RunError
+from tailrace.errors import Diverged, InputError, RunError
 from tailrace.observe.samples import Sample, step_metrics
 from tailrace.observe.terminal import TerminalView
 from tailrace.run.balance import Balance
 from tailrace.run.checkpoints import Manifest
 from tailrace.run.control import Answer, Snapshot, WorkerState
-from tailrace.run.crew import Crew
+from tailrace.run.crew import Crew, Stalled
 from tailrace.run.directory import RunDirectory
 from tailrace.run.flow import Flow
 from tailrace.run.interrupt import Interrupt
-from tailrace.run.messages import Export, Keep, Save, Train
+from tailrace.run.messages import Train
 from tailrace.run.meter import Meter
 from tailrace.run.placement import Placement
 from tailrace.run.plan import Plan
+from tailrace.run.saving import Saver
 from tailrace.run.staff import Posts, Staff
 from tailrace.run.trainers import ShardedTrainers, StateLost, Trainers
 from tailrace.run.validation import Validation
@@ -49,6 +49,7 @@ class Supervisor:
         directory: RunDirectory,
         view: TerminalView,
         interrupt: Interrupt,
+        on_first_step: Callable[[], None],
     ) -> None:
         self._settings, self._saved, self._last_step = plan.settings.train, manifest, last_step
         self._flow, self._crew, self._directory, self._view, self._interrupt = flow, crew, directory, view, interrupt
@@ -59,36 +60,72 @@ class Supervisor:
         )
         self._validation = Validation(bool(plan.settings.data.val), manifest.unvalidated, directory, view)
         self._staff = Staff(posts, plan, placement, crew, self._trainers, flow, self._validation, directory)
+        self._saver = Saver(plan, directory, self._trainers, self._until)
         self._meter = Meter(crew, manifest.time_s)
         self._balance = Balance(plan.settings) if Balance.applies(plan.settings, placement.kind) else None
-        self._skipped, self._has_adapters = 0, plan.settings.lora.rank > 0
+        self._on_first_step: Callable[[], None] | None = on_first_step
+        self._fingerprints, self._skipped = plan.fingerprints, 0
         self._admitting, self._shown_at = False, 0.0
+        self._error: Exception | None = None
 
     def run(self) -> None:
-        settings, flow = self._settings, self._flow
-        self._start()
-        while not (flow.finished or self._stopping):
-            self._mend()
-            groups = self._until("scored groups", self._next_groups)
-            if not (groups and (step := self._train(groups))):
-                continue
-            validate = settings.eval_every and step % settings.eval_every == 0
-            if (validate or step % settings.publish_every == 0) and not flow.finished:
-                self._publish()
-            if validate:
-                self._validate()
-            if settings.checkpoint_every and step % settings.checkpoint_every == 0:
-                self._save()
-        if not self._stopping:
-            self._finish()
-        if self._stopping:
+        """Train to the end. If that fails or is interrupted, save first, unless the weights are lost or ruined."""
+        try:
+            self._start()
+            self._train_to_the_end()
+            if self._stopping:
+                self._stop()
+        except StateLost:
+            if self._failure:
+                raise self._failure from None
+            raise
+
+    def _train_to_the_end(self) -> None:
+        try:
+            while not (self._flow.finished or self._stopping):
+                self._mend()
+                if groups := self._until("scored groups", self._next_groups):
+                    self._take_step(groups)
+            if not self._stopping:
+                self._finish()
+        except (StateLost, Diverged):
+            raise
+        except Exception as error:
+            if self._flow.in_step or self._trainers.busy:
+                raise
+            self._error = self._failure or error
+
+    def _take_step(self, groups: dict[int, Sample]) -> None:
+        if not self._train(groups):
+            return
+        settings, step = self._settings, self._step
+        validate = settings.eval_every and step % settings.eval_every == 0
+        if (validate or step % settings.publish_every == 0) and not (self._flow.finished or self._failure):
+            self._publish()
+        if validate:
+            self._validate()
+        if settings.checkpoint_every and step % settings.checkpoint_every == 0:
             self._save()
-            self._view.say(f"Stopped after step {self._step}. The same command resumes the run.")
-            raise flow.broken_row or KeyboardInterrupt()
+
+    def _stop(self) -> NoReturn:
+        if self._step:
+            try:
+                self._save()
+                self._view.say(f"Stopped after step {self._step}, which is saved. The same command resumes the run.")
+                self._saver.export(self._step)
+            except (InputError, RunError) as error:
+                if not self._failure:
+                    raise
+                log.warning("%s", error)
+        raise self._failure or KeyboardInterrupt()
+
+    @property
+    def _failure(self) -> Exception | None:
+        return self._error or self._staff.failure or self._flow.broken_row
 
     @property
     def _stopping(self) -> bool:
-        return self._interrupt.requested or self._flow.broken_row is not None
+        return self._interrupt.requested or self._failure is not None
 
     @property
     def _step(self) -> int:
@@ -140,9 +177,7 @@ class Supervisor:
         self._validate()
         self._directory.add_to_ledger(self._flow.ledger.commit(self._step, trained=[]))
         self._save()
-        adapter = replacing(self._directory.adapter) if self._has_adapters else nullcontext()
-        with replacing(self._directory.model) as folder, adapter as beside:
-            self._trainers.ask_one(Export(str(folder), str(beside) if beside else None), "the model to be written")
+        self._saver.export(self._step)
         self._until("validation", lambda: not self._validation.pending or self._stopping or None)
 
     def _next_groups(self) -> dict[int, Sample] | None:
@@ -150,20 +185,26 @@ class Supervisor:
             return {}
         return self._flow.take_step() or None
 
-    def _train(self, groups: dict[int, Sample]) -> int | None:
+    def _train(self, groups: dict[int, Sample]) -> bool:
+        """Return whether the step was taken."""
         step, samples = self._step, list(groups.values())
         lr = learning_rate(self._settings, step, self._last_step)
-        if not (trained := self._trainers.ask_all(Train(step, list(groups), lr), f"step {step}")[0].metrics):
+        trained, error = self._trainers.train(Train(step, list(groups), lr))
+        if error:
+            self._error = self._failure or InputError(error)
+        if not trained:
             self._flow.undo_step()
-            return None
+            return False
         self._staff.posts.reached(step)
-        logged = self._flow.to_log()
+        logged = self._until("storage", self._flow.to_log)
+        if self._on_first_step:
+            self._on_first_step()
+            self._on_first_step = None
         entries, counts = self._flow.commit()
         timing = self._meter.lap(trained["response_tokens"] or 0)
         line = {"step": step, **timing, **step_metrics(step, samples), **trained, **counts, **self._flow.depth()}
-        self._directory.add_to_ledger(entries)
+        self._directory.add_step(line, entries)
         self._directory.write_samples("step", step, logged)
-        self._directory.add_metrics(line)
         self._view.step(line)
         sizes = self._staff.posts.sizes
         if self._balance and (advice := self._balance.advice(timing, sizes["trainer"], sizes["rollout"])):
@@ -173,7 +214,7 @@ class Supervisor:
             raise RunError(f"the gradient was not finite in {_MOST_SKIPPED} steps in a row; try a lower train.lr")
         if self._skipped:
             log.warning("an update of step %d changed nothing, since its gradient was not finite", step)
-        return step
+        return True
 
     def _publish(self) -> None:
         self._trainers.publish(self._step)
@@ -187,16 +228,15 @@ class Supervisor:
     def _validate(self) -> None:
         if self._validation.wants(self._step):
             self._until("earlier validations", lambda: self._validation.has_room or self._stopping or None)
-            with self._directory.checkpoints.keeping(self._step) as file:
-                self._trainers.ask_one(Keep(str(file)), "weights to be written for validation")
+            self._saver.keep_for_validation(self._step)
             self._validation.begin(self._step)
 
     def _save(self) -> None:
         if not self._step:
             return
-        self._trainers.check_alike()
         self._saved = msgspec.structs.replace(
             self._saved,
+            fingerprints=self._fingerprints,
             step=self._step,
             time_s=self._meter.time_s(),
             position=self._flow.stream.position,
@@ -205,24 +245,36 @@ class Supervisor:
             unvalidated=list(self._validation.pending),
             at_broken_row=self._flow.broken_row is not None,
         )
-        checkpoints = self._directory.checkpoints
-        if checkpoints.folder(self._step).exists():
-            checkpoints.amend(self._saved)
-            return
-        with checkpoints.saving(self._saved, self._settings.keep_checkpoints) as folder:
-            self._trainers.ask_one(Save(str(folder)), "the checkpoint to be written")
+        self._saver.checkpoint(self._saved)
 
     def _until(self, waiting_for: str, result: Callable[[], T | None]) -> T:
         """Every wait in the loop is this one: it keeps prompts flowing, and ends in an error if the run stalls."""
         while True:
             found = result()
-            self._admit()
+            with self._deferring_errors():
+                self._admit()
             if found is not None:
                 return found
-            self._crew.poll(waiting_for)
-            self._validation.collect()
-            if time.monotonic() - self._shown_at > _STATUS_EVERY_S:
-                self._show(waiting_for)
+            with self._deferring_errors():
+                self._crew.poll(waiting_for)
+                self._validation.collect()
+                if time.monotonic() - self._shown_at > _STATUS_EVERY_S:
+                    self._show(waiting_for)
+
+    @contextmanager
+    def _deferring_errors(self) -> Iterator[None]:
+        """An error elsewhere must not cut short what the trainers are doing. It stops the run once they have saved."""
+        try:
+            yield
+        except (StateLost, Diverged):
+            raise
+        except Exception as error:
+            stalled_again = isinstance(error, Stalled) and self._failure
+            self._error = self._failure or error
+            if stalled_again:
+                raise self._error from None
+        if self._failure and not self._admitting:  # the run has not begun, so there is nothing to save
+            raise self._failure
 
     def _show(self, waiting_for: str) -> None:
         """To the terminal and to `tailrace status`. It is also when `tailrace scale` is heard, and new room is seen."""

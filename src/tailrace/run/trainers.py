@@ -5,9 +5,9 @@ from collections.abc import Callable
 from itertools import count
 from typing import Any
 
-from tailrace.errors import RunError
+from tailrace.errors import Diverged
 from tailrace.run.crew import Crew, Worker
-from tailrace.run.messages import JOINING, Admit, Command, Compare, Done, Publish
+from tailrace.run.messages import JOINING, Admit, Command, Compare, Done, Metrics, Publish, Train
 from tailrace.run.plan import Plan
 from tailrace.run.pools import Post
 
@@ -24,9 +24,12 @@ class Trainers:
     def __init__(self, crew: Crew, plan: Plan, until: Until) -> None:
         self.active: list[Worker] = []
         """Those that hold the state, oldest first."""
+        self.busy = False
+        """Whether a command is under way, or was when an error ended the wait for it."""
         self._crew, self._plan, self._until = crew, plan, until
         self._replicas, self._newcomers = count(), dict[int, Worker]()
         self._publisher: Worker | None = None
+        self._asked: Worker | None = None  # by the latest `ask_one`
 
     @property
     def joining(self) -> bool:
@@ -67,28 +70,44 @@ class Trainers:
         self.active += [self._newcomers.pop(replica) for replica in replicas if replica in self._newcomers]
 
     def publish(self, version: int) -> None:
-        self._publisher = self.ask_one(Publish(version), "weights to be published")
+        self.ask_one(Publish(version), "weights to be published")
+        self._publisher = self._asked
 
     def check_alike(self) -> None:
         """A difference can only come from faulty hardware or a fault in Tailrace, and must not reach a checkpoint."""
         if len(self.active) > 1 and len({done.checksum for done in self.ask_all(Compare(), "checksums")}) > 1:
-            raise RunError(_UNLIKE)
+            raise Diverged(_UNLIKE)
+
+    def train(self, command: Train) -> tuple[Metrics, str]:
+        """Return the step's metrics, which are empty if it was not taken, and any error of the user's own code.
+
+        A trainer that met such an error has left the others, and still has the state from before the step. So if
+        they went on to take it, it no longer counts as one of them.
+        """
+        replies = self.ask_all(command, f"step {command.step}")
+        metrics = next((reply.metrics for reply in replies if reply.metrics), {})
+        if metrics:
+            self.active = [worker for worker, reply in zip(self.active, replies, strict=True) if reply.metrics]
+        return metrics, next((reply.error for reply in replies if reply.error), "")
 
     def ask_all(self, command: Command, waiting_for: str) -> list[Done]:
         for worker in self.active:
             worker.send(command)
         return self._replies(self.active, waiting_for)
 
-    def ask_one(self, command: Command, waiting_for: str) -> Worker:
-        """If it dies, the next is asked. Returns the one that did it."""
+    def ask_one(self, command: Command, waiting_for: str) -> list[Done]:
+        """Ask one replica, and return a reply for each of its shards. If it dies, the next is asked."""
         while True:
-            (worker := self.active[0]).send(command)
-            if self._replies([worker], waiting_for):
-                return worker
+            self._asked = self.active[0]
+            self._asked.send(command)
+            if replies := self._replies([self._asked], waiting_for):
+                return replies
 
     def _replies(self, asked: list[Worker], waiting_for: str) -> list[Done]:
         """Of those that live to give one."""
+        self.busy = True
         self._until(waiting_for, lambda: all(worker.replies or worker not in self.active for worker in asked) or None)
+        self.busy = False
         replies = [worker.replies.pop() for worker in asked if worker in self.active]
         return [reply for reply in replies if isinstance(reply, Done)]
 
@@ -113,10 +132,10 @@ class ShardedTrainers(Trainers):
     def check_alike(self) -> None:
         sums = [done.checksum for done in self.ask_all(Compare(), "checksums")] if self._size > self._shards else []
         if sums[self._shards :] != sums[: -self._shards]:
-            raise RunError(_UNLIKE)
+            raise Diverged(_UNLIKE)
 
-    def ask_one(self, command: Command, waiting_for: str) -> Worker:
+    def ask_one(self, command: Command, waiting_for: str) -> list[Done]:
         for worker in (first := self.active[: self._shards]):
             worker.send(command)
-        self._replies(first, waiting_for)
-        return first[0]
+        self._asked = first[0]
+        return self._replies(first, waiting_for)

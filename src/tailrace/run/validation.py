@@ -19,8 +19,10 @@ class Validation:
         self._wanted, self._directory, self._view = wanted, directory, view
         self._worker: Worker | None = None
         self._begun = {line["step"] for line in directory.metrics() if "val/score" in line}
-        self.pending = [version for version in sorted({0, *unvalidated}) if self.wants(version)]
+        owed = [version for version in sorted({0, *unvalidated}) if self.wants(version)]
+        self.pending = [version for version in owed if version == 0 or directory.checkpoints.can_validate(version)]
         self._begun.update(self.pending)
+        directory.checkpoints.drop_validated(self.pending)
 
     @property
     def has_room(self) -> bool:

@@ -19,15 +19,18 @@ _PACKAGE = str(Path(__file__).parents[1]) + "/"
 
 @dataclass
 class _Watch:
+    grace_s: float = 0.0
     ticks: int = 0
-    waiting: bool = False
+    pace: float = 1.0
+    """How much each second of standing still counts."""
+    operation: object = None
     position: object = None
-    looks: int = 0
-    """Looks in a row that have found the thread at that position."""
+    still_s: float = 0.0
+    """How long the thread has been at that position."""
 
 
 class Stuck(NamedTuple):
-    looks: int
+    seconds: float
     place: str
 
 
@@ -35,9 +38,9 @@ _watches: dict[int, _Watch] = {}  # by thread
 
 
 @contextlib.contextmanager
-def watched() -> Iterator[None]:
-    """Watch the calling thread."""
-    _watches[threading.get_ident()] = _Watch()
+def watched(grace_s: float = 0.0) -> Iterator[None]:
+    """Watch the calling thread. The first `grace_s` in which it stands still do not count."""
+    _watches[threading.get_ident()] = _Watch(grace_s)
     try:
         yield
     finally:
@@ -50,30 +53,50 @@ def tick() -> None:
         watch.ticks += 1
 
 
+def waiting() -> contextlib.AbstractContextManager[None]:
+    """Excuse a wait for other workers, which may rightly take any time. The supervisor watches those."""
+    return _counting_at(0.0)
+
+
+def waiting_for_storage() -> contextlib.AbstractContextManager[None]:
+    """Allow four times as long, since the supervisor needs `silence_s` itself to give up on silent storage."""
+    return _counting_at(0.25)
+
+
 @contextlib.contextmanager
-def waiting() -> Iterator[None]:
-    """Excuse a wait for another process. The supervisor keeps its deadline, by watching that process."""
+def _counting_at(pace: float) -> Iterator[None]:
     watch = _watches.get(threading.get_ident(), _Watch())
-    before = watch.waiting
-    watch.waiting = True
+    before = watch.pace
+    watch.pace = pace
     try:
         yield
     finally:
-        watch.waiting = before
+        watch.pace = before
 
 
-def look(progress: int) -> Stuck:
+@contextlib.contextmanager
+def one_operation() -> Iterator[None]:
+    """Count nothing within the block as advancing, since it polls while it waits."""
+    watch = _watches.get(threading.get_ident(), _Watch())
+    watch.operation = object()
+    try:
+        yield
+    finally:
+        watch.operation = None
+
+
+def look(interval_s: float, progress: int) -> Stuck:
     """Find the watched thread that has stood still for longest. Any change in `progress` counts as advancing."""
     frames, worst = sys._current_frames(), Stuck(0, "")
     for thread, watch in _watches.copy().items():
         if (frame := frames.get(thread)) is None:
             continue
         ours = _innermost_of_ours(frame)
-        position = (id(ours), ours.f_lasti, watch.ticks, progress, len(sys.modules))
-        watch.looks = watch.looks + 1 if position == watch.position and not watch.waiting else 0
+        position = watch.operation or (id(ours), ours.f_lasti, watch.ticks, progress, len(sys.modules))
+        watch.still_s = watch.still_s + watch.pace * interval_s if position == watch.position else 0.0
         watch.position = position
-        if watch.looks > worst.looks:
-            worst = Stuck(watch.looks, f"{frame.f_code.co_name} ({frame.f_code.co_filename}, line {frame.f_lineno})")
+        if (seconds := watch.still_s - watch.grace_s) > worst.seconds:
+            worst = Stuck(seconds, f"{frame.f_code.co_name} ({frame.f_code.co_filename}, line {frame.f_lineno})")
     return worst
 
 

@@ -71,6 +71,10 @@ class Optimizer:
         self.gradients.zero_()
         return float(norm)
 
+    def weights_are_finite(self) -> bool:
+        """It goes by their norm, so a weight whose square overflows counts as infinite."""
+        return math.isfinite(nn.utils.get_total_norm([master.detach() for master in self.masters.values()]))
+
     def state(self) -> dict[str, Tensor]:
         """The weights and AdamW's state themselves. After writing to them, call `refresh_model`."""
         for master in self.masters.values():

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tailrace.algorithms.losses import answer_weights, value_loss
 from tailrace.config import Settings
+from tailrace.errors import Diverged
 from tailrace.model.head import Reading
 from tailrace.model.recompute import keeping_recipes
 from tailrace.trainer.batches import BLANK, Answer, Group, answers_of, forward, hand_out, mini_batches
@@ -26,6 +27,8 @@ class Trainer:
         self.policy, self._settings = policy, settings
         self._credit, self._objective = Credit(settings), Objective(settings)
         self._figures = self._objective.figures + ["value/loss", "value/mean"] * settings.has_value_head
+        self.updates = 0
+        """How many it has begun to apply."""
 
     def step(self, groups: Sequence[Group], lr: float, peers: Peers = ALONE) -> dict[str, float]:
         groups = self._scored(groups)
@@ -33,7 +36,10 @@ class Trainer:
         sums = torch.zeros(len(self._figures) + 1, dtype=torch.float64)
         for update in updates:
             sums += self.backward(update, peers)
+            self.updates += 1
             norms.append(self.policy.update(lr, peers))
+        if not self.policy.optimizer.weights_are_finite():
+            raise Diverged(f"an update with a learning rate of {lr:g} made the weights overflow: lower train.lr")
         *totals, computed = sums.tolist()
         counts = dict.fromkeys(self._figures, computed) | {"loss": len(updates)}
         return {

@@ -7,15 +7,22 @@ from functools import partial
 from itertools import count
 from queue import SimpleQueue
 
+from tailrace.model.files import weight_files
 from tailrace.resources import release_freed_memory
 from tailrace.rollout.interface import RolloutEngine
+from tailrace.run import watchdog
 from tailrace.run.link import Link
+from tailrace.run.messages import DRAINED
 from tailrace.run.plan import Plan
 from tailrace.run.rows import Job, Leases, Row, connect, route
 from tailrace.run.workers import given
-from tailrace.run.workers.generation import Generation
+from tailrace.run.workers.generation import Generated, Generation
 from tailrace.run.workers.pieces import Receiver
 from tailrace.run.workers.replies import Event
+
+_SLOWEST_SYNC = 100e6  # bytes a second
+
+_Finished = tuple[Row, Job, Generated]
 
 
 def work(plan: Plan, rank: int, link: Link) -> None:
@@ -24,26 +31,45 @@ def work(plan: Plan, rank: int, link: Link) -> None:
     events: SimpleQueue[list[Row] | Event] = SimpleQueue()  # new rows, new weights to swap in, or a tool's result
     generation = Generation[tuple[Row, Job]](plan, settings.rollout, events.put)
     engine, receiver = generation.engine, Receiver(plan)
+    sync_s = sum(file.stat().st_size for file in weight_files(plan.model_folder)) / _SLOWEST_SYNC
 
     def take(swap: Event) -> None:
-        link.doing("syncing", "taking new weights")
+        link.doing("syncing", "taking new weights", grace_s=sync_s)
         swap()
 
-    following = receiver, engine, lambda swap: events.put(partial(take, swap)), link.use_granted_cores
+    def wake() -> None:
+        events.put([])
+
+    def rows_at_once() -> int:
+        return 0 if link.draining else math.ceil(settings.train.groups_per_step / link.peers)
+
+    def hand_in() -> None:
+        """In a thread, since decoding a group's text and storing it would hold up the engine."""
+        while True:
+            row, job, generated = finished.get()
+            with watchdog.watched():
+                leases.finish(row, generated.fields() | route(settings, job))
+            if link.draining:
+                wake()
+
+    link.on_stop, link.on_drain = generation.close, wake
+    following = receiver, engine, lambda swap: events.put(partial(take, swap)), link.use_granted_cores, sync_s
     threading.Thread(target=follow_weights, args=following, daemon=True).start()
     leases = Leases(connect(plan.queue_address), "rollout", ["job"], link.name)
-    leases.deliver_to(
-        events.put, lambda: math.ceil(settings.train.groups_per_step / link.peers), settings.max_staleness + 1
-    )
+    leases.deliver_to(events.put, rows_at_once, settings.max_staleness + 1)
+    finished: SimpleQueue[_Finished] = SimpleQueue()
+    threading.Thread(target=hand_in, daemon=True).start()
     early: list[tuple[Row, Job]] = []  # these need weights that are still on their way
     link.version = engine.version
 
     while True:
         while not generation.busy or not events.empty():
-            if events.empty():
+            if events.empty() and link.draining and not leases.held:
+                link.doing("idle", DRAINED)
+            elif events.empty():
                 wanted = f"version {early[0][1].min_version}" if early else "prompts"
                 link.doing("idle", f"waiting for {'tools' if generation.unfinished else wanted}")
-            if isinstance(event := events.get(), list):
+            if isinstance(event := link.take(events), list):
                 early += [(row, row.decode("job", Job)) for row in event]
             else:
                 event()
@@ -55,19 +81,25 @@ def work(plan: Plan, rank: int, link: Link) -> None:
         link.doing("generating", "generating")
         link.use_granted_cores()
         for (row, job), generated in generation.step():
-            leases.finish(row, generated.fields() | route(settings, job))
+            finished.put((row, job, generated))
         link.progress = engine.sampled_tokens
+        watchdog.tick()  # a step that only reads prompts samples no token
 
 
 def follow_weights(
-    receiver: Receiver, engine: RolloutEngine, post: Callable[[Event], None], use_cores: Callable[[], None]
+    receiver: Receiver,
+    engine: RolloutEngine,
+    post: Callable[[Event], None],
+    use_cores: Callable[[], None],
+    grace_s: float,
 ) -> None:
     """In a thread: receive each version and make it ready, so that the engine has only to swap it in."""
     swapped = threading.Semaphore(0)
     for earlier in count():
         update = receiver.receive(math.inf)  # the supervisor keeps the deadline
         use_cores()
-        swap = engine.prepare(update.version, update.changes)
+        with watchdog.watched(grace_s):
+            swap = engine.prepare(update.version, update.changes)
 
         def swap_and_go_on(swap: Event = swap) -> None:
             swap()

@@ -16,6 +16,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from tailrace import comm
 from tailrace.comm.messages import parse_address
 from tailrace.device import KINDS, loopback_environment
+from tailrace.run import watchdog
 from tailrace.run.plan import Plan
 from tailrace.run.workers.models import take_device
 from tailrace.trainer.peers import Shards
@@ -35,9 +36,10 @@ def sharded_policy(plan: Plan, shards: Shards) -> Iterator[ShardedPolicy]:
         )
         yield ShardedPolicy(plan.model_folder, dtype, plan.settings, init_device_mesh(device.type, (shards.size,)))
     except (RuntimeError, OSError) as error:
-        # This is also how another shard's death shows. The supervisor must learn of that first, or it ends the run.
-        in_touch = not (isinstance(error, dist.DistError | OSError) or "gloo" in str(error))
-        time.sleep(_GRACE_S if in_touch else _GRACE_S + plan.settings.silence_s)
+        # This is also how another shard's death shows. The supervisor should hear of that first, to name the cause.
+        if isinstance(error, dist.DistError | OSError) or "gloo" in str(error):
+            with watchdog.waiting():
+                time.sleep(_GRACE_S)
         raise
 
 

@@ -4,6 +4,7 @@ import contextlib
 import time
 
 from tailrace.queue import StorageUnit
+from tailrace.run import watchdog
 from tailrace.run.link import Link
 from tailrace.run.plan import Plan
 
@@ -13,4 +14,5 @@ def work(plan: Plan, rank: int, link: Link) -> None:
     with StorageUnit(plan.queue_address) as unit, contextlib.suppress(ConnectionError):
         link.doing("idle", "storing")
         while unit.wanted():
-            time.sleep(1)
+            watchdog.tick()
+            time.sleep(0.5)

@@ -25,7 +25,7 @@ def follow(teacher: Teacher, leases: Leases, fields: list[str], top_k: int, link
     while True:
         if arrived.empty():
             link.doing("idle", "waiting for answers")
-        for row in arrived.get():
+        for row in link.take(arrived):
             link.doing("scoring", "scoring tokens")
             scores = teacher.score(as_group(row.fields, row.decode("sample", Sample)), top_k)
             leases.finish(row, dict(zip(fields, scores, strict=True)))

@@ -1,28 +1,56 @@
 """The trainer worker. It carries out the supervisor's commands in order, and answers each with `Done`."""
 
 import math
-import shutil
+from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from tailrace import comm
+from tailrace.comm.group import Ranks
 from tailrace.config import Settings
-from tailrace.errors import RunError
+from tailrace.errors import InputError, RunError
 from tailrace.model.network import load_model
 from tailrace.observe.samples import Sample
 from tailrace.queue import BatchMeta, Client, RowLost
 from tailrace.resources import release_freed_memory
+from tailrace.run import watchdog
 from tailrace.run.link import Link
 from tailrace.run.messages import JOINING, Admit, Compare, Done, Export, Keep, Publish, Save, Train
 from tailrace.run.plan import TRAINERS, WEIGHTS, Plan
-from tailrace.run.rows import PARTITION, Row, as_group, connect, read_rows, token_fields
+from tailrace.run.rows import PARTITION, Row, as_group, connect, read_rows_patiently, token_fields
+from tailrace.run.workers import writing
 from tailrace.run.workers.models import take_device
 from tailrace.run.workers.replicas import checksum, heal
 from tailrace.trainer.batches import Group
 from tailrace.trainer.peers import Shards
 from tailrace.trainer.policy import Policy
 from tailrace.trainer.step import Trainer
+
+_SLOWEST_DISK, _SLOWEST_SYNC = 2e6, 100e6  # bytes a second
+
+
+class _Peers(comm.Group):
+    """The trainers that hold the same part of the model. The link is told when this one waits for the others."""
+
+    def __init__(self, plan: Plan, shard: int, link: Link) -> None:
+        self._among_peers = link.among_peers
+        with watchdog.waiting():
+            super().__init__(plan.comm_address, f"{TRAINERS}/{shard}", plan.replica, plan.replicas, timeout_s=math.inf)
+
+    def all_reduce(self, tensor: torch.Tensor, op: Any = "sum") -> Ranks:
+        with self._among_peers():
+            return super().all_reduce(tensor, op)
+
+    def broadcast(self, tensor: torch.Tensor, src: int) -> Ranks:
+        with self._among_peers():
+            return super().broadcast(tensor, src)
+
+    def admit(self, wait_for: Iterable[int] = ()) -> Ranks:
+        with self._among_peers():
+            return super().admit(wait_for)
 
 
 def work(plan: Plan, rank: int, link: Link) -> None:
@@ -36,44 +64,50 @@ def work(plan: Plan, rank: int, link: Link) -> None:
 
 
 def _serve(plan: Plan, policy: Policy, link: Link) -> None:
+    plan.check_models()
     if torch.are_deterministic_algorithms_enabled():
         torch.use_deterministic_algorithms(True)  # as long as it may only warn, attention's backward pass varies
     link.follow_layers(policy.model.model.layers)
     trainer, client = Trainer(policy, plan.settings), connect(plan.queue_address)
     publisher = comm.WeightPublisher(plan.comm_address, f"{WEIGHTS}/{policy.shards.rank}")
     peers, published = _join(plan, policy, link), False
+    # Of a checkpoint. Writing one, or forcing it to disk, is a single long call.
+    size = 12 * sum(parameter.numel() for parameter in policy.model.parameters())
+    saving = partial(link.doing, "saving", grace_s=size / _SLOWEST_DISK)
+    syncing = partial(link.doing, "syncing", grace_s=size / _SLOWEST_SYNC)
 
     for command in link.commands("scored groups"):
         done = Done()
         match command:
-            case Train(step, ids, lr):
-                link.doing("training", f"training step {step}")
-                if rows := _read(client, ids, plan.settings, peers, policy.shards):
-                    groups = [_group(row, step, plan.settings) for row in rows]
-                    done, link.version = Done({**trainer.step(groups, lr, peers)}), step
+            case Train():
+                link.doing("training", f"training step {command.step}")
+                done = _train(trainer, client, command, plan.settings, peers)
+                if done.metrics:
+                    link.version = command.step
             case Admit():
-                link.doing("syncing", "giving the weights to new trainers")
+                syncing("giving the weights to new trainers")
                 if peers.admit():
                     heal(peers, policy.optimizer, has_state=True)
                 done = Done(replicas=list(peers.members))
             case Compare():
+                syncing("comparing its state with the others'")
                 done = Done(checksum=checksum(policy.optimizer))
             case Publish(version) if plan.settings.distill.response_key is None:  # or there is no engine
-                link.doing("syncing", f"publishing version {version}")
+                syncing(f"publishing version {version}")
                 if not published:  # the first update is whole, so the engines are about to hold the weights twice
                     release_freed_memory()
                 publisher.publish(version, policy.weights(), copy=policy.overwrites_weights)
                 published = True
             case Keep(file):
-                link.doing("saving", "writing weights for validation")
-                policy.keep(Path(file))
+                saving("writing weights for validation")
+                done = writing.keep(policy, Path(file))
             case Save(folder):
-                link.doing("saving", "saving a checkpoint")
-                policy.save(_emptied(folder, policy))
+                saving("saving a checkpoint")
+                done = writing.save(policy, Path(folder))
             case Export(folder, adapter):
-                link.doing("saving", "writing the model")
-                beside = _emptied(adapter, policy) if adapter else None
-                policy.export(plan.model_folder, _emptied(folder, policy), beside)
+                saving("writing the model")
+                plan.check_models()
+                done = writing.export(policy, plan.model_folder, Path(folder), Path(adapter) if adapter else None)
         link.send(done)
 
 
@@ -81,8 +115,7 @@ def _join(plan: Plan, policy: Policy, link: Link) -> comm.Group:
     """The supervisor keeps the deadlines, and ends any trainer that freezes."""
     if newcomer := plan.replica >= plan.replicas:
         link.doing("idle", JOINING)
-    name = f"{TRAINERS}/{policy.shards.rank}"  # of those that hold the same part of the model
-    peers = comm.Group(plan.comm_address, name, plan.replica, size=plan.replicas, timeout_s=math.inf)
+    peers = _Peers(plan, policy.shards.rank, link)
     if newcomer:
         link.doing("syncing", "getting the weights from another trainer")
         heal(peers, policy.optimizer, has_state=False)
@@ -94,12 +127,26 @@ def _join(plan: Plan, policy: Policy, link: Link) -> comm.Group:
     return peers
 
 
+def _train(trainer: Trainer, client: Client, command: Train, settings: Settings, peers: comm.Group) -> Done:
+    shards, updates = trainer.policy.shards, trainer.updates
+    if not (rows := _read(client, command.rows, settings, peers, shards)):
+        return Done()
+    groups = [_group(row, command.step, settings) for row in rows]
+    try:
+        return Done({**trainer.step(groups, command.lr, peers)})
+    except InputError as error:  # of the user's own loss or advantage
+        if trainer.updates > updates or shards.size > 1:
+            raise  # the weights belong to no whole step, or other shards are left in a collective
+        peers.close()  # so that the others do not wait for this one, which stays only to save
+        return Done(error=str(error))
+
+
 def _read(client: Client, ids: list[int], settings: Settings, peers: comm.Group, shards: Shards) -> list[Row]:
     """Nothing, on every trainer, if storage has failed any of them."""
     fields = ["prompt", "tokens", "sampled", "scored", *token_fields(settings)]
     try:
-        rows = read_rows(client, BatchMeta(ids, [PARTITION] * len(ids), {name: {} for name in fields}))
-    except (RowLost, ConnectionError):
+        rows = read_rows_patiently(client, BatchMeta(ids, [PARTITION] * len(ids), {name: {} for name in fields}))
+    except RowLost:
         rows = []
     peers.all_reduce(failures := torch.tensor(int(not rows)))
     return [] if shards.sum(failures) else rows
@@ -116,11 +163,3 @@ def _group(row: Row, step: int, settings: Settings) -> Group:
     if (oldest := min(sample.versions())) < (allowed := step - 1 - settings.max_staleness):
         raise RunError(f"row {sample.row} has tokens of version {oldest}, past the staleness bound of {allowed}")
     return as_group(row.fields, sample, token_fields(settings))
-
-
-def _emptied(name: str, policy: Policy) -> Path:
-    """A trainer that died at this job may have left files. Shards never take over from another, and share a folder."""
-    if policy.shards.size == 1:
-        shutil.rmtree(name, ignore_errors=True)
-    (folder := Path(name)).mkdir(exist_ok=True)
-    return folder

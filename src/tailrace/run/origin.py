@@ -1,0 +1,87 @@
+"""Where a launch begins: at the newest checkpoint if the settings may go on from it, or else from nothing."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from tailrace.config import Settings
+from tailrace.data import PromptSet, PromptStream
+from tailrace.errors import InputError, RunError
+from tailrace.run.checkpoints import Manifest
+from tailrace.run.directory import RunDirectory
+from tailrace.run.plan import Plan
+from tailrace.run.resuming import Experiment, SettingChange, check_changes, find_changes
+
+
+@dataclass(frozen=True)
+class Origin:
+    manifest: Manifest
+    last_step: int
+    """For the progress bar and the learning rate. Skipped and filtered prompts can end an epoch sooner."""
+    changes: tuple[SettingChange, ...] = ()
+    steps_left: bool = True
+    complete: bool = False
+    """Nothing is left to do: no step, no validation and no export."""
+
+    @property
+    def step(self) -> int:
+        return self.manifest.step
+
+
+def find_origin(
+    plan: Plan, prompts: PromptSet, identity: dict[str, str], directory: RunDirectory, *, launching: bool = True
+) -> Origin:
+    """Raises `InputError` for a launch that would lose results, or mislead about them."""
+    settings = plan.settings
+    _check_inputs_are_elsewhere(plan, directory)
+    if (saved := directory.checkpoints.latest()) is None:
+        if directory.about().saved and not launching:
+            raise RunError(f"the trainers' weights are lost, and the checkpoints have gone from {directory.path}")
+        directory.require_no_results()
+        return Origin(start := Manifest(identity=identity), _last_step(settings, len(prompts), start))
+    manifest = saved.resumed_as(identity, directory.path)
+    before = Experiment(directory.settings_at(saved.step), saved.fingerprints)
+    changes = tuple(find_changes(before, Experiment(settings, plan.fingerprints), saved.step + 1))
+    steps_left = _has_steps_left(settings, prompts, manifest)
+    if launching:
+        check_changes(changes, settings, directory.path, saved.step, steps_left=steps_left)
+    complete = not steps_left and _is_complete(settings, directory, manifest)
+    return Origin(manifest, _last_step(settings, len(prompts), manifest), changes, steps_left, complete)
+
+
+def _check_inputs_are_elsewhere(plan: Plan, directory: RunDirectory) -> None:
+    inputs = {plan.model_folder: "model.path"} | dict.fromkeys(plan.teachers, "distill.teacher")
+    for folder, key in inputs.items():
+        if Path(folder).resolve() == directory.model.path.resolve():
+            raise InputError(f"{key} is {folder}, which a run in that run_dir would overwrite: choose another run_dir")
+
+
+def _has_steps_left(settings: Settings, prompts: PromptSet, manifest: Manifest) -> bool:
+    train = settings.train
+    if train.steps is not None and manifest.step >= train.steps:
+        return False
+    if manifest.open_groups or train.epochs is None:
+        return True
+    stream = PromptStream(
+        prompts, seed=settings.seed, shuffle=settings.data.shuffle, epochs=train.epochs, start=manifest.position
+    )
+    return not stream.exhausted
+
+
+def _is_complete(settings: Settings, directory: RunDirectory, manifest: Manifest) -> bool:
+    lines = directory.metrics()
+    validated = {line["step"] for line in lines if "val/score" in line}
+    owed = {0, manifest.step, *manifest.unvalidated} - validated if settings.data.val else set()
+    exports = [directory.model, directory.adapter] if settings.lora.rank else [directory.model]
+    exported = all(folder.holds(directory.checkpoints.digest(manifest.step)) for folder in exports)
+    return exported and not owed and all((line["step"] or 0) <= manifest.step for line in lines)
+
+
+def _last_step(settings: Settings, rows: int, manifest: Manifest) -> int:
+    train, limits = settings.train, [settings.train.steps]
+    if train.epochs:
+        total = train.epochs * rows
+        left = total - manifest.position.epoch * rows - manifest.position.offset + len(manifest.open_groups)
+        size = train.groups_per_step  # which may have changed since the checkpoint
+        limits.append(max(math.ceil(total / size), manifest.step + math.ceil(left / size)))
+    return min(limit for limit in limits if limit)

@@ -1,0 +1,47 @@
+"""Whether the run directory's disk can hold what the run will save."""
+
+import shutil
+
+from rich.filesize import decimal
+from torch import nn
+
+from tailrace.config import LoraSettings
+from tailrace.errors import InputError
+from tailrace.model.network import outline
+from tailrace.run.directory import RunDirectory
+from tailrace.run.plan import Plan
+
+_FLOAT32, _BFLOAT16 = 4, 2
+
+
+def check_space(plan: Plan, directory: RunDirectory, step: int, last_step: int) -> None:
+    """The estimate leaves out the logs and the tokenizer, so that no run which would fit is refused."""
+    settings, train, model = plan.settings, plan.settings.train, outline(plan.model_folder)
+    whole = sum(parameter.numel() for parameter in model.parameters())
+    trained = _adapter_size(model.model, settings.lora) if settings.lora.rank else whole
+    checkpoint, export = 3 * _FLOAT32 * trained, _FLOAT32 * whole  # a checkpoint also has AdamW's two moments
+    for_validation = _BFLOAT16 * trained if settings.data.val else 0
+
+    every = train.checkpoint_every
+    to_save = 1 + ((last_step - 1) // every - step // every if every else 0)
+    present = len(directory.checkpoints.steps())
+    # A checkpoint is written before the oldest goes, and the export comes after that.
+    while_saving = max(1, min(to_save, train.keep_checkpoints + 1 - present)) * checkpoint
+    at_the_end = min(to_save, train.keep_checkpoints - present) * checkpoint
+    if not directory.model.path.is_symlink():
+        at_the_end += export
+    needed, free = max(while_saving, at_the_end) + for_validation, shutil.disk_usage(directory.path).free
+    if needed > free:
+        raise InputError(
+            f"run_dir: {directory.path} has {decimal(free)} free, and the run needs {decimal(needed)}: a checkpoint "
+            f"takes {decimal(checkpoint)} and the model {decimal(export)}. Free some space, choose another run_dir, "
+            "or lower train.keep_checkpoints"
+        )
+
+
+def _adapter_size(trunk: nn.Module, lora: LoraSettings) -> int:
+    return sum(
+        lora.rank * (layer.in_features + layer.out_features)
+        for name, layer in trunk.named_modules()
+        if isinstance(layer, nn.Linear) and (not lora.targets or name.rpartition(".")[2] in lora.targets)
+    )
