@@ -51,6 +51,7 @@ def test_files_as_people_save_them_give_the_same_prompts(name, save, read):
 
 BROKEN = {
     "cut.jsonl": ('{"prompt": "a", "answer": 1}\n\n{"prompt": "b', "line 3: invalid JSON"),
+    "open.jsonl": ('{"prompt": "a"\n{"prompt": "b"}\n', "line 1: invalid JSON at column 15"),
     "scalar.jsonl": ('{"prompt": "a", "answer": 1}\n7\n', "line 2: a row must be a JSON object, not 7"),
     "comma.json": ('[\n{"prompt": "a", "answer": 1}\n{"prompt": "b"}]', "line 3: invalid JSON"),
     "texts.json": ('["a", "b"]', "row 1: a row must be a JSON object"),

@@ -8,6 +8,11 @@ _CUT_TOKENS = 128  # This many tokens may come from cutting words apart at a sli
 _CHARACTERS_PER_TOKEN, _SPARE_CHARACTERS = 1024, 2**22
 
 
+def most_characters(max_tokens: int) -> int:
+    """Return the length past which a prompt is skipped unread."""
+    return _SPARE_CHARACTERS + _CHARACTERS_PER_TOKEN * max_tokens
+
+
 def far_too_long(text: str, max_tokens: int, encode: Callable[[str], list[int]]) -> bool:
     """False means that the text may fit, and is safe to tokenise.
 
@@ -16,7 +21,7 @@ def far_too_long(text: str, max_tokens: int, encode: Callable[[str], list[int]])
     """
     if len(text) <= _SLICE:
         return False
-    if len(text) > _SPARE_CHARACTERS + _CHARACTERS_PER_TOKEN * max_tokens:
+    if len(text) > most_characters(max_tokens):
         return True
     tokens = 0
     for start in range(0, len(text), _SLICE):

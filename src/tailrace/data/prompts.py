@@ -13,7 +13,7 @@ import msgspec
 
 from tailrace.data.files import File
 from tailrace.data.layout import ANSWER, Example, Layout, listed, source_name
-from tailrace.data.length import far_too_long
+from tailrace.data.length import far_too_long, most_characters
 from tailrace.data.locations import locate
 from tailrace.data.messages import Message
 from tailrace.data.template import Template
@@ -114,6 +114,9 @@ class PromptSet:
 
     def _tokens(self, row: int, example: Example) -> list[int] | None:
         """Return None for a prompt that is far too long to be worth tokenising."""
+        # Rendering would copy it several times. Many templates trim a message.
+        if sum(len(message["content"].strip()) for message in example.messages) > most_characters(self._max_tokens):
+            return None
         with self._naming(row):
             text = self._template.prompt_text(example.messages, example.tools)
             if far_too_long(text, self._max_tokens, self._template.encode):
@@ -164,9 +167,8 @@ class PromptSet:
         for row in rows:
             if example := self._example(row):
                 shape = (bool(example.tools), *(message["role"] for message in example.messages))
-                if shape not in shapes:
+                if shape not in shapes and self._tokens(row, example):
                     shapes.add(shape)
-                    self._tokens(row, example)
                 yield row, example
 
     def _sampled(self, rows: range) -> Iterator[tuple[int, Example]]:

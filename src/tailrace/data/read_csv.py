@@ -19,7 +19,9 @@ def read_csv(source: Iterator[str], usual_separator: str, answer_key: str) -> Te
         lines[0] = "\n"
     first = next((line.lstrip() for line in lines if line.strip()), "")
     separator = declared[1] if declared else max(usual_separator + ",;\t", key=first.count)
-    records = _records(lines, separator, padded=f"{separator} " in first)
+    # All at once, so that the reader lets go of its buffer: four bytes for each character of the longest cell.
+    records = iter(list(_records(lines, separator, padded=f"{separator} " in first)))
+    del lines
     _, header = next(records, (0, []))
     header = [name.strip() for name in header]
     columns = [name for name in header if name]  # an unnamed column is an index or a trailing separator
@@ -59,7 +61,7 @@ def _records(lines: list[str], separator: str, *, padded: bool) -> Iterator[tupl
                     "is also a whole row. If they are rows, put each cell that has a quote in quotes, and double its "
                     "own. If they are one row, save the file as CSV or JSONL"
                 )
-            if any(cell.strip() for cell in cells):
+            if any(cell and not cell.isspace() for cell in cells):
                 yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
