@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from tailrace.config import Settings
@@ -52,11 +52,6 @@ def choose_validation_prompts(settings: Settings, rows: PromptSet) -> list[Promp
     if count := skipped["blank"]:
         log.warning("%d of %d validation prompts have a blank answer and are left out", count, total)
     return prompts
-
-
-def validation_prompts(settings: Settings, rows: PromptSet) -> Iterator[Prompt | None]:
-    """None stands for one that is too long."""
-    return map(rows.get, _validation_rows(settings, rows))
 
 
 def _validation_rows(settings: Settings, rows: PromptSet) -> list[int]:
