@@ -300,6 +300,9 @@ def test_the_fork_server_is_replaced_and_its_workers_do_not_need_it(fault, when,
             assert forked
             gate.touch()
         os.kill(old := server.pid, fault)
+        until(lambda: psutil.Process(old).status() in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE))
+        if fault == signal.SIGKILL:
+            until(server.is_ready)
         stopgap, forked = worker()  # which does not wait for the new server, held at the gate
         assert not forked and server.pid != old and not psutil.pid_exists(old)
         assert ("froze" if fault == signal.SIGSTOP else "was killed by SIGKILL") in caplog.text
@@ -312,6 +315,16 @@ def test_the_fork_server_is_replaced_and_its_workers_do_not_need_it(fault, when,
             exiting.connection.send(5)
             assert (ending(exiting), killed.kill()) == ("exited with status 5", "was killed by SIGKILL")
             assert not psutil.pid_exists(killed.pid)
+
+
+def test_a_fork_server_that_hangs_is_replaced(tmp_path, monkeypatch, caplog):
+    (tmp_path / "hanging.py").write_text("import os, time\nos.register_at_fork(before=lambda: time.sleep(600))")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("tailrace.run.forks._FORK_TIMEOUT_S", 0.1)
+    with closing(ForkServer(["hanging"], {})) as server:
+        child = Child(lambda connection: os._exit(4), server.start)
+        assert ending(child) == "exited with status 4"
+    assert "froze; starting another" in caplog.text
 
 
 @contextmanager

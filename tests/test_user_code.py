@@ -168,18 +168,27 @@ def test_the_fingerprint_follows_what_the_code_imports_and_nothing_else(project,
     assert len(set(seen)) == 6
 
 
+def test_a_large_package_is_taken_for_a_library(project, monkeypatch):
+    monkeypatch.setattr("tailrace.user_code.reading.MOST_BYTES", 1000)
+    (project / "parts/large.py").write_text("#" * 1000)
+    assert set(snapshot("graded:score").sources) == {
+        project / name for name in ("graded.py", "near.py", "lazy.py", "loose/member.py")
+    }
+
+
 def test_a_built_in_has_no_fingerprint():
     assert read_code({"reward.function": ["numeric"], "algorithm.loss": ["ppo"], "tools.functions": []})[1] == {}
 
 
 SCRIPT = """
-import functools, logging, near
+import functools, logging, near, re
 from tailrace.user_code.reading import read_code
 
 STEPS, LIMIT, log = 10, 1, logging.getLogger("mine")
+DIGITS = re.compile("[0-9]")
 
 def helper(text):
-    return text in {"a", "b", "c"} and near.WORD
+    return text in {"a", "b", "c"} and near.WORD and DIGITS.match(text)
 
 def score(solution_str, scale=2):
     log.info("scoring")
@@ -208,7 +217,7 @@ def test_a_callable_has_the_same_fingerprint_in_every_process_until_it_changes(p
 
     first = fingerprints()
     assert changed("STEPS, LIMIT, log = 10", "\n\nSTEPS, LIMIT, log = 20", "2") == ""
-    assert changed("10, 1,", "10, 2,") == changed('"c"}', '"d"}') == "ab"
+    assert changed("10, 1,", "10, 2,") == changed('"c"}', '"d"}') == changed("0-9", "1-9") == "ab"
     assert changed("scale=4", "scale=5") == "b"
     assert changed("turns=3", "turns=4") == "cd"
     assert changed("Game(5)", "Game(6)") == "d"

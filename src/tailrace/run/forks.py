@@ -27,7 +27,7 @@ from tailrace.errors import RunError
 log = logging.getLogger(__name__)
 
 _IMPORT_TIMEOUT_S = 600.0
-_FORK_TIMEOUT_S = 3.0  # how long a frozen server can hold up the supervisor
+_FORK_TIMEOUT_S = 10.0  # a stopped server is noticed at once, but one that is frozen in another way only by this
 
 
 class ForkServer:
@@ -46,11 +46,10 @@ class ForkServer:
         if self._is_first:
             self._is_first = False
             self._wait_for_imports()
-        if self.is_ready():
-            if fork := self._fork(descriptors):
-                return fork
-        elif self._is_stopped() or time.monotonic() > self._deadline:
+        if self._is_stopped() or (not self.is_ready() and time.monotonic() > self._deadline):
             self._replace(froze=True)
+        elif self.is_ready() and (fork := self._fork(descriptors)):
+            return fork
         return new_interpreter(descriptors, self._env)
 
     def is_ready(self) -> bool:

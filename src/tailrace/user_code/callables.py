@@ -2,16 +2,18 @@
 
 import dis
 import inspect
+import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
+from numbers import Number
 from pathlib import PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 _MOST_DEPTH = 32
-_PLAIN = (type(None), bool, int, float, complex, str, bytes, PurePath)
+_PLAIN = (type(None), Number, str, bytes, PurePath)
 
 
 class Description:
@@ -38,7 +40,9 @@ class Description:
             return "..."
         if not isinstance(value, tuple):  # whether equal tuples are one object is up to the compiler
             self._seen[id(value)] = value
-        parts = [self._describe(part, depth + 1) for part in self._parts(value)]
+        parts = []
+        with suppress(Exception):  # a proxy may raise anything when it is looked at
+            parts = [self._describe(part, depth + 1) for part in self._parts(value)]
         return f"{type(value).__name__}({', '.join(sorted(parts) if isinstance(value, set | frozenset) else parts)})"
 
     def _importable_name(self, value: Any) -> str | None:
@@ -75,7 +79,9 @@ class Description:
                 for name, member in vars(value).items():
                     if isinstance(member, FunctionType) or not name.startswith(("__", "_abc_")):
                         yield name, member
-            case Mapping():
+            case re.Pattern():
+                yield from (value.pattern, value.flags)
+            case dict():
                 yield from value.items()
             case list() | tuple() | set() | frozenset():
                 yield from value

@@ -1,9 +1,10 @@
 """Reading the user's code when a run starts, without running any of it: a snapshot, and a hash for each setting."""
 
-# ruff: noqa: PTH100, PTH113  (`Path` would resolve links, and raise in a folder that may not be entered)
+# ruff: noqa: PTH100, PTH113, PTH114  (`Path` would resolve links, and raise in a folder that may not be entered)
 
 import ast
 import contextlib
+import functools
 import hashlib
 import os
 import site
@@ -17,7 +18,9 @@ from typing import Any
 from tailrace.user_code.callables import Description
 from tailrace.user_code.snapshot import Snapshot
 
-MOST_BYTES = 16 << 20  # of the Python files in a folder. Past it, only those that the code visibly imports are read.
+# Of a folder with more Python source than this, only what the code visibly imports is read. A package with more is a
+# library, such as transformers installed from a checkout, and is left on the disk.
+MOST_BYTES = 16 << 20
 
 Code = str | Callable[..., Any]
 
@@ -39,7 +42,7 @@ class _Reader:
         entries = [Path(os.path.abspath(entry)) for entry in [*sys.path, "."]]
         self._libraries = [entry for entry in entries if any(map(entry.is_relative_to, libraries))]
         self._search_path = [entry for entry in entries if entry not in self._libraries]
-        self._folders: set[Path] = set()
+        self._listing = functools.cache(_listing)
 
     def read(self, given: Code) -> list[str]:
         """Returns what to hash. That has no path in it, so a project may be moved."""
@@ -56,7 +59,7 @@ class _Reader:
         return [name, *self._follow([file], [file.parent, *self._search_path])]
 
     def _read_modules(self, names: list[str]) -> list[str]:
-        found = [each for name in names for each in _locate(name, self._search_path)]
+        found = [each for name in names for each in self._locate_own(name, self._search_path)]
         for root, _ in found:
             self._read_folder(root)
         return self._follow([file for _, file in found], self._search_path)
@@ -74,10 +77,14 @@ class _Reader:
                     package = Path(os.path.normpath(file.parent / ("../" * (level - 1))))
                     waiting += [package / "__init__.py", *_module_files(package, name)]
                     continue
-                for root, found in _locate(name, roots) or self._locate_nearby(name, file):
+                for root, found in self._locate_own(name, roots) or self._locate_nearby(name, file):
                     self._add_root(root)
                     waiting.append(found)
         return sorted(hashes.values())
+
+    def _locate_own(self, name: str, roots: Sequence[Path]) -> list[tuple[Path, Path]]:
+        top = name.partition(".")[0]
+        return [(root, file) for root, file in _locate(name, roots) if self._listing(root / top) is not None]
 
     def _locate_nearby(self, name: str, importer: Path) -> list[tuple[Path, Path]]:
         """A module that is nowhere on the path may be one for which the importer extends `sys.path`."""
@@ -86,21 +93,12 @@ class _Reader:
         if name.partition(".")[0] in sys.stdlib_module_names or _locate(name, self._libraries):
             return []
         above = importer.parent.parent
-        return _locate(name, [*sorted(importer.parent.glob("*/")), above, *sorted(above.glob("*/"))])
+        return self._locate_own(name, [*sorted(importer.parent.glob("*/")), above, *sorted(above.glob("*/"))])
 
     def _read_folder(self, folder: Path) -> None:
         """Not every import can be seen in the source, so the neighbours are read too, unless they are too many."""
-        if folder in self._folders:
-            return
-        self._folders.add(folder)
         self._add_root(folder)
-        files, size = [], 0
-        for file in _python_files(folder):
-            files.append(file)
-            size += file.stat().st_size
-            if size > MOST_BYTES:
-                return
-        for file in files:
+        for file in self._listing(folder) or []:
             self._read_file(file)
 
     def _add_root(self, folder: Path) -> None:
@@ -153,9 +151,21 @@ def _module_files(folder: Path, name: str) -> list[Path]:
     return files
 
 
+def _listing(folder: Path) -> list[Path] | None:
+    """Returns the folder's Python files, or None if they are too much."""
+    files, size = [], 0
+    with contextlib.suppress(OSError):
+        for file in _python_files(folder):
+            files.append(file)
+            size += file.stat().st_size
+            if size > MOST_BYTES:
+                return None
+    return files
+
+
 def _python_files(folder: Path) -> Iterator[Path]:
     """It goes no further into a folder that has none, such as one of data or a virtual environment."""
     yield from filter(os.path.isfile, folder.glob("*.py"))
     for inner in folder.glob("*/"):
-        if inner.name.isidentifier() and not inner.is_symlink() and any(inner.glob("*.py")):
+        if inner.name.isidentifier() and not os.path.islink(inner) and any(inner.glob("*.py")):
             yield from _python_files(inner)

@@ -35,16 +35,14 @@ class Snapshot:
         if not self.sources:
             return
         _sources.update({str(path): source for path, source in self.sources.items()})
-        _folders.update(str(folder) for path in self.sources for folder in path.parents if self._covers(folder))
+        above = {folder for parent in {path.parent for path in self.sources} for folder in (parent, *parent.parents)}
+        _folders.update(str(folder) for folder in above if any(map(folder.is_relative_to, self.roots)))
         if self.working_dir:  # a relative entry would follow a working directory that is moved
             sys.path[:] = [os.path.normpath(self.working_dir / entry) for entry in sys.path]
         sys.path_hooks.insert(0, _Finder.for_folder)
         for entry in [entry for entry in sys.path_importer_cache if _known_as(entry)]:
             del sys.path_importer_cache[entry]
         sys.addaudithook(_release_written)
-
-    def _covers(self, folder: Path) -> bool:
-        return any(folder.is_relative_to(root) for root in self.roots)
 
 
 _installed = Snapshot()
