@@ -25,38 +25,41 @@ UNPINNED = {"vllm"}  # it needs an older transformers and numpy than the pins, a
 class Install(NamedTuple):
     python: str
     platform: str
-    extras: list[str]
+    requirements: list[str]
     pinned: bool
 
     def __str__(self) -> str:
-        return (
-            f"Python {self.python} on {self.platform}, {'with' if self.pinned else 'no'} pins: {' '.join(self.extras)}"
-        )
+        pins = "pinned" if self.pinned else "unpinned"
+        return f"Python {self.python} on {self.platform}, {pins}: {' '.join(self.requirements)}"
+
+
+def tailrace_with(extras: set[str]) -> list[str]:
+    return [f".[{','.join(sorted(extras))}]"]
 
 
 def installs() -> list[Install]:
     """Extras are resolved together, since a solution for all of them is one for each."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    found = []
+    found = [Install("3.12", LINUX[0], ["verl==0.9.1", "./packages/queue"], pinned=False)]
     for python in SpecifierSet(project["requires-python"]).filter(f"3.{minor}" for minor in range(30)):
         extras = project["optional-dependencies"].keys() - WITHOUT_WHEELS.get(python, set())
         for platform in LINUX:
-            found.append(Install(python, platform, sorted(extras - UNPINNED), pinned=True))
-            found.append(Install(python, platform, ["dev", *UNPINNED], pinned=False))
-        found.append(Install(python, MACOS, sorted(extras - LINUX_ONLY), pinned=True))
+            found.append(Install(python, platform, tailrace_with(extras - UNPINNED), pinned=True))
+            found.append(Install(python, platform, tailrace_with({"dev", *UNPINNED}), pinned=False))
+        found.append(Install(python, MACOS, tailrace_with(extras - LINUX_ONLY), pinned=True))
     return found
 
 
 def resolve(install: Install) -> subprocess.CompletedProcess[str]:
-    command = [sys.executable, "-m", "uv", "pip", "compile", "pyproject.toml", "--no-config", "--only-binary=:all:"]
+    command = [sys.executable, "-m", "uv", "pip", "compile", "-", "--no-config", "--only-binary=:all:"]
     command += [f"--python-version={install.python}", f"--python-platform={install.platform}", "--quiet"]
-    command += [f"--extra={extra}" for extra in install.extras]
     if install.pinned:
         command.append("--constraints=constraints.txt")
     other_sources = {"UV_FIND_LINKS", "UV_INDEX", "UV_EXTRA_INDEX_URL", "UV_TORCH_BACKEND"}
     environment = {name: value for name, value in os.environ.items() if name not in other_sources}
     environment["MACOSX_DEPLOYMENT_TARGET"] = "14.0"  # the oldest for which torch has a wheel
-    return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    requirements = "\n".join(install.requirements)
+    return subprocess.run(command, input=requirements, cwd=ROOT, env=environment, capture_output=True, text=True)
 
 
 def main() -> int:

@@ -4,6 +4,7 @@
 
 Ray asks cloud metadata addresses who it is as it starts, and Ray and Mooncake listen on every interface with no
 password. So the tests and benchmarks start them only in here. It needs Linux, and root or user namespaces.
+The command also gets mounts of its own, so that a test can fill a small disk and leave nothing mounted.
 """
 
 import fcntl
@@ -21,11 +22,11 @@ _SET_FLAGS, _UP = 0x8914, 1
 
 
 def outside(command, optional):
-    unshare = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
+    unshare = ["unshare", "--net", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
     if shutil.which("unshare") and not subprocess.run([*unshare, "true"], stderr=subprocess.DEVNULL).returncode:
         os.execvp("unshare", [*unshare, sys.executable, __file__, "--inside", *command])
     if not optional:
-        sys.exit("This user cannot make a network namespace.")
+        sys.exit("This user cannot make network and mount namespaces.")
     os.execvp(command[0], command)
 
 
