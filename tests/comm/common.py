@@ -8,7 +8,9 @@ from tailrace.comm import Evicted, Group
 
 processes = multiprocessing.get_context("forkserver")
 # All that the modules of its targets import, which would take each process seconds.
-processes.set_forkserver_preload(["pytest", "tests.comm.common", "tests.queue.common", "tests.trainer.common"])
+processes.set_forkserver_preload(
+    ["pytest", "tests.comm.common", "tests.comm.uses", "tests.queue.common", "tests.trainer.common"]
+)
 _names = itertools.count()
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tailrace.comm.channel import Channel
 from tailrace.comm.deltas import Patch, Update, index_dtype
-from tailrace.comm.reduction import as_bytes, copy
+from tailrace.comm.reduction import as_bytes, copy, words
 
 _DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 _BYTES = torch.empty(0, dtype=torch.uint8)
@@ -96,5 +96,5 @@ def _buckets(update: Update, bucket_bytes: int) -> Iterator[list[Tensor]]:
 def _checksum(parts: Sequence[Tensor]) -> bytes:
     state = xxhash.xxh3_64()
     for part in parts:
-        state.update(part.numpy().data)
+        state.update(words(part).data)
     return state.digest()

@@ -83,7 +83,7 @@ class Group:
         return self._perform(operations.reduce, tensor, dst, op)
 
     def all_reduce(self, tensor: Tensor, op: Any = "sum") -> Ranks:
-        """`op` is "sum", "product", "min", "max" or "avg", or the same from `torch.distributed.ReduceOp`."""
+        """`op` is "sum", "product", "min", "max", "avg", "band", "bor" or "bxor", or the same from `ReduceOp`."""
         return self._perform(operations.reduce, tensor, None, op)
 
     def gather(self, outputs: Tensors | None, tensor: Tensor, dst: int) -> Ranks:
@@ -104,13 +104,28 @@ class Group:
     def send(self, tensor: Tensor, dst: int, tag: int = 0) -> None:
         """Returns once `dst` is receiving. Transfers between two ranks are taken in order, so tags must match."""
         note = f"send with tag {tag} of {operations.describe(tensor)}"
-        self._channel(self.rank, dst).transfer(note, tensor, tensor.numel(), [tensor], self._timeout_s)
+        self.channel(self.rank, dst).transfer(note, tensor, tensor.numel(), [tensor], self._timeout_s)
 
     def recv(self, tensor: Tensor, src: int, tag: int = 0) -> None:
         note = f"send with tag {tag} of {operations.describe(tensor)}"
-        piece = self._channel(src, self.rank).transfer(note, tensor, tensor.numel(), None, self._timeout_s)
+        piece = self.channel(src, self.rank).transfer(note, tensor, tensor.numel(), None, self._timeout_s)
         if piece is not None:
             copy(tensor, piece)
+
+    def channel(self, src: int, dst: int, use: str = "") -> Channel:
+        """Returns the one-way channel between this rank and another. Each `use` has its own."""
+        seat, other = self._seat, dst if src == self.rank else src
+        seat.check()
+        state = seat.state
+        if src == dst:
+            raise ValueError(f"rank {src} cannot send to itself")
+        if not (peer := next((m for m in state.view.members if m.rank == other and m.id in state.present), None)):
+            raise RankLost(f"rank {other} is not a member of group {seat.group!r}")
+        with self._pairing:
+            channel = self._links.get(key := f"{src} to {dst} {use}")
+            if not isinstance(channel, Channel) or channel.peer != peer:
+                channel = self._links[key] = Channel(seat, peer, f"{key} {sorted([peer.id, seat.me.id])}")
+            return channel
 
     def admit(self, wait_for: Iterable[int] = ()) -> Ranks:
         """A collective: let in whoever is waiting, and return their ranks. They take part from the next one on."""
@@ -231,20 +246,6 @@ class Group:
         party = Party(self._seat, view.members, f"epoch {view.epoch}", view.epoch)
         self._view, self._link = view, Link(party)
         self._links["epoch"] = self._link
-
-    def _channel(self, src: int, dst: int) -> Channel:
-        seat, other = self._seat, dst if src == self.rank else src
-        seat.check()
-        state = seat.state
-        if src == dst:
-            raise ValueError(f"rank {src} cannot send to itself")
-        if not (peer := next((m for m in state.view.members if m.rank == other and m.id in state.present), None)):
-            raise RankLost(f"rank {other} is not a member of group {seat.group!r}")
-        with self._pairing:
-            channel = self._links.get(key := f"{src} to {dst}")
-            if not isinstance(channel, Channel) or channel.peer != peer:
-                channel = self._links[key] = Channel(seat, peer, f"{key} {sorted([peer.id, seat.me.id])}")
-            return channel
 
 
 def _leave(seat: Seat, links: dict[str, Link | Channel]) -> None:

@@ -11,21 +11,26 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from tailrace.device import runs_triton
 
-Op = Literal["sum", "product", "min", "max", "avg"]
+Op = Literal["sum", "product", "min", "max", "avg", "band", "bor", "bxor"]
 
 CHUNK = 1 << 15  # elements: they stay in the cache, and torch too uses one thread for so few
 
 _CACHE_BYTES = 8 << 20
-_NUMPY = {"sum": np.add, "avg": np.add, "product": np.multiply, "min": np.minimum, "max": np.maximum}
+_BITWISE = {"band": np.bitwise_and, "bor": np.bitwise_or, "bxor": np.bitwise_xor}
+_NUMPY = {"sum": np.add, "avg": np.add, "product": np.multiply, "min": np.minimum, "max": np.maximum, **_BITWISE}
 _TORCH: dict[str, Any] = {
     "sum": torch.add,
     "avg": torch.add,
     "product": torch.mul,
     "min": torch.minimum,
     "max": torch.maximum,
+    "band": torch.bitwise_and,
+    "bor": torch.bitwise_or,
+    "bxor": torch.bitwise_xor,
 }
 _HALVES = (torch.float16, torch.bfloat16)
 WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
@@ -41,7 +46,9 @@ def _checked(op: Any, dtype: torch.dtype) -> Op:
     name: Any = str(getattr(op, "name", op)).lower()
     if name not in _NUMPY:
         raise ValueError(f"{name} is not a reduction; there are {', '.join(_NUMPY)}")
-    if dtype.is_floating_point:
+    if name in _BITWISE:
+        possible = not (dtype.is_floating_point or dtype.is_complex)
+    elif dtype.is_floating_point:
         possible = dtype.itemsize > 1
     else:
         possible = name not in (("min", "max") if dtype.is_complex else ("avg",))
@@ -67,7 +74,14 @@ def as_bytes(tensor: Tensor) -> Tensor:
 
 def words(tensor: Tensor) -> np.ndarray:
     """A flat view of a contiguous host tensor's bits."""
-    return tensor.detach().view(-1).view(WORDS[tensor.element_size()]).numpy()
+    return _array(tensor.detach().view(-1).view(WORDS[tensor.element_size()]))
+
+
+def _array(tensor: Tensor) -> np.ndarray:
+    """Returns a view by way of DLPack. After a tensor's own `numpy()`, its memory can never be resized."""
+    if tensor.is_conj() or tensor.is_neg():
+        raise RuntimeError("a lazily conjugated or negated tensor has no view in NumPy")
+    return from_dlpack(to_dlpack(tensor)).numpy()
 
 
 def reduce(out: Tensor, pieces: Mapping[int, Tensor], op: Op) -> None:
@@ -83,13 +97,13 @@ def reduce(out: Tensor, pieces: Mapping[int, Tensor], op: Op) -> None:
     out, sources = out.detach().view(-1), list(pieces.values())
     if len(sources) == 1:
         return copy(out, sources[0])
-    if runs_triton(out.device) and not out.is_complex() and out.dtype != torch.bool:
+    if runs_triton(out.device) and not out.is_complex() and out.dtype != torch.bool and op not in _BITWISE:
         from tailrace.comm.kernel import reduce_active
 
         with torch.accelerator.device_index(out.device.index):
             return reduce_active(out, [pieces.get(rank) for rank in range(max(pieces) + 1)], op)
     if out.is_cpu and out.dtype not in _HALVES:
-        return _with_numpy(out.numpy(), [source.numpy() for source in sources], op)
+        return _with_numpy(_array(out), [_array(source) for source in sources], op)
     stride = CHUNK if out.is_cpu else len(out)
     for start in range(0, len(out), stride):
         first, *rest = (source[start : start + stride] for source in sources)
