@@ -35,5 +35,9 @@ def eventually(condition):
     return result
 
 
+def limit_silence(backend, seconds):
+    backend._settings = backend._settings.model_copy(update={"unit_timeout_s": seconds})
+
+
 def waiting(client, count=1):
     eventually(lambda: client.get_stats()["waiting"] == count)

@@ -4,7 +4,7 @@ import pytest
 
 import tailrace.queue as tq
 from tests import services
-from tests.queue.common import eventually, rows, take
+from tests.queue.common import eventually, limit_silence, rows, take
 
 
 def test_queues_that_share_a_master_keep_apart(start, settings_of):
@@ -21,8 +21,9 @@ def test_rows_are_reported_lost_when_the_master_dies(need, start, fate):
     need("mooncake.store")
     with services.mooncake_master() as (master, address):
         conf = {"storage_backend": "MooncakeStore", "MooncakeStore": {"master_server_address": address}}
-        _, client = start(backend=conf, capacity_bytes="1MiB", unit_timeout_s=2)
+        server, client = start(backend=conf, capacity_bytes="1MiB")
         meta = client.put(rows(x=[1]), partition_id="p")
+        limit_silence(server._backend, 0.5)
         master.send_signal(fate)
         eventually(lambda: client.get_lost_rows("p"))
         with pytest.raises(tq.RowLost):

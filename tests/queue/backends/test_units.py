@@ -19,7 +19,7 @@ from tensordict import TensorDict
 import tailrace.queue as tq
 from tailrace.queue.backends import arena
 from tailrace.queue.backends.allocator import Allocator
-from tests.queue.common import eventually, jagged, kibibytes, rows, stack, take, waiting
+from tests.queue.common import eventually, jagged, kibibytes, limit_silence, rows, stack, take, waiting
 from tests.signals import strike
 
 forks = multiprocessing.get_context("fork")
@@ -238,10 +238,6 @@ def test_puts_spread_over_the_units_and_wait_for_the_first(start):
             client.put(kibibytes(100, value=value), partition_id="p")
         assert list(client.get_stats()["units"].values()) == [200 << 10] * 3
         assert [row[0] for row in client.get_data(take(client, 6))["x"].unbind()] == list(range(6))
-
-
-def limit_silence(backend, seconds):
-    backend._settings = backend._settings.model_copy(update={"unit_timeout_s": seconds})
 
 
 def silence(server, client, pid, spare=None):
