@@ -38,13 +38,14 @@ def test_bad_input_is_refused(folder, report, words, said):
     assert (result.exit_code, said in result.stderr) == (2, True), result.output
 
 
-def test_a_torn_line_is_left_out_and_a_damaged_one_is_named(folder, report):
+def test_a_torn_line_is_left_out_and_a_damaged_one_is_named(folder, report, caplog):
     for name in ("metrics", "ledger", "timeline", "samples/step-000002"):
         with (folder / f"{name}.jsonl").open("a") as file:
             file.write('{"ste')
     assert report(folder).stdout == f"{folder / 'report.html'}\n"
     (folder / "ledger.jsonl").write_text("{\n")
-    assert "ledger.jsonl is damaged" in report(folder).stderr
+    assert report(folder).exit_code == 0
+    assert "ledger.jsonl is damaged, and is left out" in caplog.text
 
 
 @pytest.mark.parametrize("words", [[], ["--serve"]])
@@ -90,9 +91,9 @@ def test_the_server_gives_only_its_runs_and_only_at_its_address(folder):
         assert json.loads(get(f"/{secret}/sheets/0/step-000001")[1])["groups"][0]["prompt"] == "say 1"
         wrong = ["sheets/0/../metrics", "sheets/0/..%2Fmetrics", "sheets/1/step-000001", "config.yaml"]
         assert {get(path)[0] for path in ["/", "/runs", "/guess/runs", *(f"/{secret}/{w}" for w in wrong)]} == {404}
-        (folder / "metrics.jsonl").write_text("{\n")
+        (folder / "run.json").write_text("{\n")
         status, text = get(f"/{secret}/runs")
-        assert (status, b"metrics.jsonl is damaged" in text) == (500, True)
+        assert (status, b"run.json is damaged" in text) == (500, True)
         server.shutdown()
 
 

@@ -137,13 +137,14 @@ def test_runs_are_compared(tmp_path, page, show):
 
 
 def test_answers_are_found_and_show_the_version_of_each_part(tmp_path, page, show):
-    mixed = logs.sample("second", "a😀 tool é", spans=[(3, 2), (None, 6), (4, 1)], reward=None, problem="timeout")
+    mixed = logs.sample("second", "a😀 tool é", spans=[(3, 2), (None, 6), (4, 1)], reward=-1, problem="timeout")
     logs.write(tmp_path, [logs.line(1)], [logs.sample("first"), mixed])
     show(tmp_path)
     page.fill("#find", "😀 TOOL")
     spans = page.locator(".group .text span").evaluate_all("(all) => all.map((span) => [span.title, span.textContent])")
     assert spans == [["version 3", "a😀"], ["not sampled", " tool "], ["version 4", "é"]]
     assert page.get_by_text("no score: timeout").is_visible()
+    assert "counted as -1" in page.locator(".group:visible").inner_text()
     page.fill("#find", "")
     page.locator(".group summary").nth(1).click()
     page.get_by_text("no score: timeout").wait_for()

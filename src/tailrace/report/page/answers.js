@@ -38,6 +38,7 @@ function answerView(answer) {
     : make("b", {}, `reward ${figure(answer.reward)}`);
   const facts = [
     score,
+    ...(answer.problem && answer.reward != null ? [`counted as ${figure(answer.reward)}`] : []),
     ...Object.entries(answer.extras).map(([name, value]) => `${name} ${figure(value)}`),
     ...answer.versions.map(([version, tokens]) =>
       make("span", { className: tint(version) }, `version ${version}: ${count(tokens, "token")}`),
