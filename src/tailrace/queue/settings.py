@@ -1,5 +1,6 @@
 """A queue's settings: their names, types, defaults and one line of help each."""
 
+import resource
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ByteSize, ConfigDict, Field
@@ -62,4 +63,10 @@ class Settings(_Section):
 
     @property
     def capacity(self) -> int:
-        return usable_memory() // 2 if self.capacity_bytes is None else int(self.capacity_bytes)
+        return mappable(usable_memory() // 2) if self.capacity_bytes is None else int(self.capacity_bytes)
+
+
+def mappable(size: int) -> int:
+    """Returns `size`, or less under `ulimit -v`: a unit and its clients map three times this, beside torch."""
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    return size if limit == resource.RLIM_INFINITY else min(size, limit // 32)

@@ -4,6 +4,7 @@ import gc
 import multiprocessing
 import os
 import random
+import resource
 import signal
 import subprocess
 import sys
@@ -160,6 +161,24 @@ print(torch.equal(client.get_data(client.put(data, partition_id="p"))["x"].value
     if subprocess.run([*small, "true"]).returncode:
         pytest.skip("this user cannot make a mount namespace")
     assert subprocess.check_output([*small, sys.executable, "-c", script], text=True) == "True\n"
+
+
+def test_a_limit_on_address_space_stops_neither_a_server_nor_a_client(start):
+    roomy, _ = start(capacity_bytes=(large := psutil.Process().memory_info().vms * 2))
+
+    def job():
+        used = psutil.Process().memory_info().vms
+        limit = used + used // 4 + (1 << 30)
+        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+        with pytest.raises(MemoryError, match="lower capacity_bytes"):
+            tq.Server(capacity_bytes=large)
+        for address in (roomy.address, tq.Server().address):
+            with tq.Client(address) as client:
+                assert client.get_rows(client.put(kibibytes(512, value=3), partition_id="p"))[0]["x"][0] == 3
+
+    (child := forks.Process(target=job)).start()
+    child.join()
+    assert child.exitcode == 0
 
 
 def test_a_host_with_no_memory_left_refuses_the_put(client, monkeypatch):

@@ -18,6 +18,7 @@ from msgspec import Struct
 from tailrace.queue.backends import shared
 from tailrace.queue.backends.allocator import Allocator
 from tailrace.queue.layout import Block, Bytes, aligned
+from tailrace.queue.settings import mappable
 
 _SPARE_BYTES = 1 << 30  # idle memory that is kept for the next puts
 _GROWTH_BYTES = 2 << 20
@@ -37,14 +38,22 @@ class Arena:
     """For one thread at a time."""
 
     def __init__(self, capacity: int) -> None:
-        size = aligned(2 * capacity + _SPARE_BYTES, _GROWTH_BYTES)  # with room for gaps, and views of cleared rows
+        # With room for gaps, and for views of cleared rows.
+        size = aligned(2 * capacity + mappable(_SPARE_BYTES), _GROWTH_BYTES)
         self.descriptor = -1
         if shared.AVAILABLE:
             self.descriptor = os.memfd_create("tailrace-queue")
             weakref.finalize(self, os.close, self.descriptor)
-            os.ftruncate(self.descriptor, size)
+        try:
+            if shared.AVAILABLE:
+                os.ftruncate(self.descriptor, size)
+            self._mapping = mmap.mmap(self.descriptor, size)
+        except OSError as error:
+            raise MemoryError(
+                f"a storage unit of {capacity:,} bytes cannot map its {size:,} ({error.strerror}): "
+                "lower capacity_bytes, or raise `ulimit -v` and `ulimit -f`"
+            ) from None
         self.slots: dict[int, Slot] = {}
-        self._mapping = mmap.mmap(self.descriptor, size)
         self._bytes = np.frombuffer(self._mapping, np.uint8)
         self._allocator, self._claimed = Allocator(size), 0
         self._freed: dict[Slot, None] = {}  # and perhaps still in use; oldest first

@@ -105,7 +105,10 @@ class UnitsBackend:
         if shared.AVAILABLE and self._settings.shared_memory:
             with contextlib.suppress(ConnectionError), local.line():  # refused at once if the unit is on another host
                 assert local.descriptor is not None
-                return _Route(local, shared.SharedArena(os.dup(local.descriptor)))
+                try:
+                    return _Route(local, shared.SharedArena(os.dup(local.descriptor)))
+                except OSError:  # too large for this process's `ulimit -v`
+                    return _Route(local, None)
         return _Route(remote, None)
 
     @contextlib.contextmanager
