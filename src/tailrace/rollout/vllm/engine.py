@@ -190,7 +190,10 @@ class VllmEngine:
 def _start(arguments: dict[str, Any], private: Path) -> Any:
     set_environment(private)
     from vllm import EngineArgs, LLMEngine
+    from vllm.v1.executor import multiproc_executor
 
+    # Ranks on a CPU name their shared memory after this file, so it must have the folder's mark.
+    multiproc_executor.get_file_store_init_method = lambda: f"file://{private / private.name}"
     known = [field.name for field in dataclasses.fields(EngineArgs)]
     if unknown := sorted(arguments.keys() - known):
         hint = "".join(f" (did you mean {near}?)" for near in difflib.get_close_matches(unknown[0], known, 1))

@@ -12,7 +12,10 @@ from vllm.distributed import get_tp_group
 from vllm.v1.sample.logits_processor import BatchUpdate, LogitsProcessor, process_dict_updates
 
 from tailrace.rollout.sampler import Sampling, draws, sample
+from tailrace.rollout.vllm.sweeper import mark_shared_memory
 from tailrace.rollout.vllm.weights import Place, read_shared
+
+mark_shared_memory()  # a rank imports this file before it makes any
 
 
 class Sampler(LogitsProcessor):  # type: ignore[misc]
