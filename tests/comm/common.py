@@ -40,7 +40,10 @@ def obey(pipe, address, rank, size, options):
 
 
 def churn(pipe, address, rank, size, options):
-    """All-reduces until a value says stop, and sends what each gave. Every result must be whole for its members."""
+    """All-reduces until one is told to stop and only two remain, and sends what each gave.
+
+    Every result must be whole for its members.
+    """
     group, history = Group(address, "g", rank, size, timeout_s=60, **options), []
     pipe.send("joined")
     try:
@@ -50,7 +53,7 @@ def churn(pipe, address, rank, size, options):
             members = group.all_reduce(tensor)
             assert tensor[1:].eq(sum(2.0**other + 64 * (turn % 100) for other in members)).all()
             history.append(members)
-            if tensor[0]:
+            if tensor[0] and len(members) == 2:
                 break
     except Evicted:
         history = "evicted"

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tailrace.comm import Coordinator, Group
 from tailrace.comm.membership import Arrival, Member, Membership
 from tailrace.comm.messages import MAX_LINE_BYTES, Beat, Join, as_line, parse_address, proof
-from tests.comm.common import together
+from tailrace.comm.seat import Seat
 
 
 def founded(size):
@@ -55,9 +55,12 @@ def test_a_replacement_waits_for_its_rank_to_be_free_and_for_all_to_admit_it():
 
 @pytest.mark.parametrize(("ranks", "sizes", "named"), [((0, 0), (2, 2), "already waiting"), ((0, 1), (2, 3), "size")])
 def test_founders_that_contradict_each_other(address, ranks, sizes, named):
-    errors = together(lambda rank, size: Group(address, named, rank, size, timeout_s=2), ranks, sizes)
-    assert sorted(type(error).__name__ for error in errors) == ["TimeoutError", "ValueError"]
-    assert any(named in str(error) for error in errors if isinstance(error, ValueError))
+    first = Seat(address, named, ranks[0], sizes[0], "")
+    assert first.wait(lambda: ranks[0] in first.state.waiting, 60)
+    with pytest.raises(ValueError, match=named):
+        Group(address, named, ranks[1], sizes[1], timeout_s=60)
+    assert first.dismissal is None
+    first.close()
 
 
 def test_bad_addresses_and_messages_are_refused_and_the_coordinator_goes_on(address):

@@ -17,8 +17,9 @@ from tests.signals import strike
 
 
 @pytest.fixture
-def own_address():
-    with Coordinator(silence_s=3) as coordinator:
+def own_address(request):
+    """Only a test that waits for an eviction has a short limit, which a busy machine could make a healthy rank pass."""
+    with Coordinator(silence_s=getattr(request, "param", 60)) as coordinator:
         yield coordinator.address
 
 
@@ -47,6 +48,7 @@ def test_rank_0_is_killed_and_rejoins(spawn, own_address, options):
     assert tell(ranks, "all_reduce", [2, 3, 4]) == [((0, 1, 2), 9)] * 3
 
 
+@pytest.mark.parametrize("own_address", [3], indirect=True)
 def test_a_frozen_rank_cannot_write_into_a_later_epoch(spawn, own_address, options):
     ranks = joined([spawn(obey, own_address, rank, 3, options) for rank in range(3)])
     tell(ranks, "barrier", None)
@@ -58,6 +60,7 @@ def test_a_frozen_rank_cannot_write_into_a_later_epoch(spawn, own_address, optio
     assert tell(ranks[1:], "all_reduce", [3, 4]) == [((1, 2), 7)] * 2
 
 
+@pytest.mark.parametrize("own_address", [3], indirect=True)
 def test_a_rank_that_acts_before_it_hears_of_its_eviction_gets_no_result(own_address):
     survivor, zombie = members = found(own_address, 2)
     together(Group.barrier, members)
@@ -68,13 +71,12 @@ def test_a_rank_that_acts_before_it_hears_of_its_eviction_gets_no_result(own_add
             zombie.all_reduce(torch.tensor(1))
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("seed", "own_address"), [(0, 3), (1, 60), (2, 60)], indirect=["own_address"])
 def test_survivors_of_deaths_at_random_moments_have_one_history(spawn, own_address, options, seed):
     rng, ranks = random.Random(seed), joined([spawn(churn, own_address, rank, 5, options) for rank in range(5)])
     for fate in (signal.SIGKILL, signal.SIGKILL, signal.SIGSTOP if seed == 0 else signal.SIGKILL):
         time.sleep(rng.uniform(0.1, 0.4))
         os.kill(ranks.pop(rng.randrange(len(ranks))).pid, fate)
-    time.sleep(0.3)
     ranks[0].pipe.send("stop")
     first, second = (rank.pipe.recv() for rank in ranks)
     assert first == second and len(first[-1]) == 2
@@ -166,10 +168,10 @@ def test_a_rank_that_has_ended_its_work_holds_up_nobody(own_address, options):
 
 
 def test_without_its_coordinator_a_group_works_until_it_loses_a_rank():
-    with Coordinator(silence_s=3) as coordinator:
+    with Coordinator() as coordinator:
         members = found(coordinator.address, 2)
         together(Group.barrier, members)
-    time.sleep(1)
+    eventually(lambda: not any(member._seat._connected for member in members))
     assert together(Group.barrier, members) == [(0, 1)] * 2
     members[1].close()
     with pytest.raises(ConnectionError, match=r"coordinator of group .* has gone"):
@@ -178,15 +180,15 @@ def test_without_its_coordinator_a_group_works_until_it_loses_a_rank():
 
 def test_a_rank_that_is_slow_to_arrive_does_not_arrive_from_the_next_epoch(own_address):
     """Rank 1 has arrived while idle. Closing its link lets rank 0 arrive, and the epoch opens before rank 1 goes on."""
-    first, slow, doomed = members = found(own_address, 3, timeout_s=20)
+    first, slow, doomed = members = found(own_address, 3)
     together(Group.barrier, members)
     close = slow._link.close
 
     def late_barrier():
-        time.sleep(0.2)
+        eventually(first._seat.busy.locked)
         doomed.close()
         eventually(lambda: slow._seat._arrived_from)
-        slow._link.close = lambda: (close(), time.sleep(0.3))
+        slow._link.close = lambda: (close(), eventually(lambda: slow._seat.state.view.epoch == 2))
         return slow.barrier()
 
     assert together(lambda call: call(), [first.barrier, late_barrier]) == [(0, 1)] * 2
