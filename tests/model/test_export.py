@@ -150,8 +150,9 @@ def test_generation_stops_where_training_stopped(source, has_generation_config):
     if not has_generation_config:
         (source / "generation_config.json").unlink()
     target = export(source, chat_template=CHATML)
-    expected = {tiny.EOS, 7}
+    expected = {tiny.EOS, 7, tokenizer.convert_tokens_to_ids("<|im_end|>")}
     assert set(tiny.reference(target).generation_config.eos_token_id) == expected
+    assert set(read(target / "config.json")["eos_token_id"]) >= expected - {tiny.EOS}
     assert (target / "generation_config.json").exists() == has_generation_config
 
 

@@ -42,7 +42,7 @@ def write_model(
     tokenizer = load_tokenizer(source)
     if template := template_options.get("chat_template"):
         _set_chat_template(target, tokenizer, template)
-    _set_stop_tokens(target, stop_tokens(source, tokenizer))
+    _set_stop_tokens(target, stop_tokens(source, tokenizer, template_options))
 
 
 def _carry_files(source: Path, target: Path) -> None:
