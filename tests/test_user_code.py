@@ -136,6 +136,15 @@ def test_data_files_are_found_and_a_traceback_shows_the_lines_that_ran(project):
     assert f'File "{project}/graded.py", line 15, in fail\n    raise KeyError("old")' in text
 
 
+@pytest.mark.parametrize("first_line", [b"\xef\xbb\xbf", b"# coding: latin-1 \xe9", b"#\n#\n# caf\xe9"])
+def test_a_file_as_windows_saves_it_is_read_with_its_imports(project, first_line):
+    (project / "saved.py").write_bytes(first_line + b"\r\nimport near\r\ndef score():\r\n\treturn near.WORD")
+    code, before = snapshot("saved.py:score"), fingerprint("saved.py:score")
+    edit(project / "near.py")
+    assert in_grandchild(code, lambda: find("saved.py:score")()) == "old"
+    assert fingerprint("saved.py:score") != before
+
+
 def test_a_grader_imports_the_program_that_it_has_written_and_not_a_leftover(project):
     (project / "writer.py").write_text(
         "import pathlib\ndef score():\n    pathlib.Path('lazy.py').write_text('WORD = 42')\n"

@@ -98,7 +98,7 @@ def _watch(child: int, line: int) -> int | None:
 
 def _end_children() -> dict[int, int]:
     """Kills one generation after another, as each passes to the keeper. Returns their wait statuses by pid."""
-    ended = {}
+    ended: dict[int, int] = {}
     while children := [pid for pid in _children() if _kill(pid)]:
         ended.update(os.waitpid(pid, 0) for pid in children)
     return ended
@@ -106,8 +106,9 @@ def _end_children() -> dict[int, int]:
 
 def _kill(pid: int) -> bool:
     try:
+        os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)  # raises unless it is this process's child
         os.kill(pid, signal.SIGKILL)
-    except PermissionError:  # it has become another user's, as through sudo
+    except (ChildProcessError, PermissionError):  # /proc is another namespace's, or the process another user's
         return False
     return True
 

@@ -21,8 +21,10 @@ class Machine(NamedTuple):
 
 
 class Process(Protocol):
-    pid: int
     connection: Connection
+
+    @property
+    def pid(self) -> int: ...
 
     def kill(self) -> str:
         """Says how it ended."""

@@ -63,8 +63,9 @@ class Loader(machinery.SourceFileLoader):
         source = self.get_data(self.path)
         code = compile(source, self.path, "exec", dont_inherit=True)
         # Tracebacks and `inspect` read their lines here. An entry without a time is never compared with the disk.
-        lines = [f"{line}\n" for line in decode_source(source).removesuffix("\n").split("\n")]
-        linecache.cache[self.path] = len(source), None, lines, self.path
+        with contextlib.suppress(UnicodeDecodeError, SyntaxError):  # Python lets a stray byte in a comment pass
+            lines = [f"{line}\n" for line in decode_source(source).removesuffix("\n").split("\n")]
+            linecache.cache[self.path] = len(source), None, lines, self.path
         return code
 
 
