@@ -38,6 +38,11 @@ def test_paths_and_lists_of_paths():
     assert load_settings({"data": {"val": Path("b"), "train": None}}).data.val == ["b"]
 
 
+def test_a_pattern_of_files_is_not_taken_for_an_alias():
+    assert load_settings("data=**/*.jsonl").data.train == ["**/*.jsonl"]
+    assert load_settings("data.val=[*.csv, a/*.tsv, *.parquet ]").data.val == ["*.csv", "a/*.tsv", "*.parquet"]
+
+
 def test_teachers_can_be_given_one_by_one():
     distill = load_settings("distill.teacher.open/ai=a", "distill.teacher.code=b", "distill.teacher.shell=a").distill
     assert (distill.teachers, distill.teacher_for("shell"), distill.teacher_for("code")) == (["a", "b"], 0, 1)

@@ -103,6 +103,10 @@ class Reader(Generic[Model]):
         takes_text = key in self._fields and self._fields[key].annotation in (str, str | None)
         if takes_text and text != "null":
             return text
+        if text.startswith("*"):  # a pattern of files, since an alias would have nothing to refer to
+            return text
+        if text.startswith("[") and not re.search("[&\"']", text):
+            text = re.sub(r"(?<=[\[,])\s*(\*[^,\]]*)", lambda pattern: f"'{pattern[1].strip()}'", text)
         try:
             return parse_yaml(text)
         except BadYaml as error:
