@@ -34,6 +34,7 @@ ADDRESS_VARIABLE = "TAILRACE_COMM_ADDRESS"
 _ProcessGroup: Any = dist.ProcessGroup  # its stubs have overloads that a subclass in Python is never called with
 _Step = Callable[[], Ranks]
 _CLOSING_S = 10.0
+_OPS = {int(op): name for name, op in dist.ReduceOp.RedOpType.__members__.items()}  # type: ignore[call-overload]
 _PLUMBING = (__name__, "torch.distributed.distributed_c10d", "torch.distributed.c10d_logger")
 
 
@@ -76,7 +77,8 @@ class TailraceProcessGroup(_ProcessGroup):  # type: ignore[misc]
 
     def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> Work:
         own = outputs[0] if outputs else []
-        return self._start([partial(self.group.gather, own or None, inputs[0], opts.rootRank)], own, opts)
+        step = partial(self.group.gather, own or None, inputs[0], opts.rootRank)
+        return self._start([step], own, opts, inputs=inputs)
 
     def allgather(self, outputs: list[Any], inputs: list[Tensor] | Tensor, opts: Any = None) -> Work:
         if isinstance(inputs, Tensor):
@@ -169,12 +171,20 @@ class TailraceProcessGroup(_ProcessGroup):  # type: ignore[misc]
     def getGroupDesc(self) -> str:
         return self._description
 
-    def _start(self, steps: Sequence[_Step], results: list[Tensor], opts: Any, *, needs_all: bool = True) -> Work:
+    def _start(
+        self,
+        steps: Sequence[_Step],
+        results: list[Tensor],
+        opts: Any,
+        *,
+        needs_all: bool = True,
+        inputs: Sequence[Tensor] = (),
+    ) -> Work:
         """Collectives run in the order of their calls. Those on an accelerator use the caller's thread and stream."""
         perform = partial(self._perform, steps, needs_all)
         with self._ordering:
             self._unfinished = {future: work for future, work in self._unfinished.items() if not future.done()}
-            on_host = all(is_host(tensor.device) for tensor in results)
+            on_host = all(is_host(tensor.device) for tensor in results or inputs)
             if getattr(opts, "asyncOp", True) and on_host and not self._has_left():
                 future = self._background.submit(perform)
                 self._unfinished[future] = Work(future, results)
@@ -231,9 +241,9 @@ _DONE.set_result(None)
 
 
 def _op(options: Any) -> Any:
-    """Returns the reduction by itself, since options that came from C++ do not outlive the call."""
+    """Returns the reduction's name, since options that came from C++ do not outlive the call."""
     op = getattr(options, "reduceOp", options)
-    return "sum" if op is None else getattr(op, "op", op).name
+    return "sum" if op is None else _OPS[int(getattr(op, "op", op))]
 
 
 def _sums_shards() -> bool:
