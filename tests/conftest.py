@@ -20,7 +20,8 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)  # the models are tiny, and tests run side by side
 
 # A test that uses one of these, directly or through another fixture such as `run`, is left out of `make quick`.
-SLOW_FIXTURES = {"launcher", "room"}
+# The first two start whole runs, and the rest start processes that each import torch.
+SLOW_FIXTURES = {"launcher", "room", "spawn", "serve", "two", "old"}
 
 
 @pytest.fixture(scope="session")
@@ -76,7 +77,8 @@ def triton_device(request):
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
     for item in items:
-        if SLOW_FIXTURES.intersection(item.fixturenames):
+        starts_python = "executable" in item.function.__code__.co_names  # as in sys.executable
+        if starts_python or SLOW_FIXTURES.intersection(item.fixturenames):
             item.add_marker("slow")
 
 
