@@ -52,7 +52,7 @@ def test_a_run_on_two_nodes_outlives_one_of_them(need, run, monkeypatch):
         assert all(entry["step"] - 1 - entry["min_version"] <= 1 for entry in run.lines("ledger"))
         assert max(line["logprob_gap"] for line in run.steps()) < 0.2
         (other,) = both.values()
-        assert nodes.gone(lambda: [each for each in other.processes() if "child.py" in " ".join(each.cmdline())])
+        assert nodes.gone(lambda: [each for each in other.processes() if "keeper.py" in " ".join(each.cmdline())])
 
 
 def test_pools_of_npus_ask_for_nothing_else_and_each_worker_sees_its_own(need, tmp_path, monkeypatch):
