@@ -10,6 +10,7 @@ import pytest
 
 import tailrace.queue as tq
 from tailrace.queue.pool import parse_address
+from tailrace.resources import RAY_FULL_PRIORITY
 from tests import services
 from tests.queue.common import eventually
 
@@ -104,7 +105,8 @@ def test_without_proc_the_environment_has_the_address(init, monkeypatch):
     assert "TAILRACE_QUEUE_ADDRESS" not in os.environ
 
 
-def test_ray_workers_on_any_node_share_one_queue(need, init):
+def test_ray_workers_on_any_node_share_one_queue(need, init, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transfer_queue", tq)
     ray = need("ray")
 
     @ray.remote(num_cpus=0)
@@ -120,7 +122,7 @@ def test_ray_workers_on_any_node_share_one_queue(need, init):
             return address
 
     init()  # before Ray, which tells it when it starts
-    with services.ray_cluster() as cluster:
+    with services.ray_cluster(runtime_env=RAY_FULL_PRIORITY) as cluster:
         cluster.add_node(num_cpus=0, resources={"far": 1}, node_ip_address="127.0.0.2", object_store_memory=80 << 20)
         near, far = Worker.remote(), Worker.options(resources={"far": 1}).remote()
         for _ in range(2):
@@ -128,6 +130,8 @@ def test_ray_workers_on_any_node_share_one_queue(need, init):
             assert keys() == ["a", "b"]
             tq.close()
             init()
+        controller = ray.get_actor("TransferQueueController", namespace="transfer_queue")
+        assert ray.get(controller.get_config.remote()) == init()
         tq.close()
 
         for worker in (near, far):
@@ -138,6 +142,9 @@ def test_ray_workers_on_any_node_share_one_queue(need, init):
         tq.close()
         for worker in (near, far):
             ray.get(worker.__ray_call__.remote(lambda _: tq.close()))
+        foreign = ray.remote(num_cpus=0)(type("Controller", (), {"get_config": lambda _: None}))
+        eventually(lambda: not ray.util.list_named_actors(all_namespaces=True))
+        foreign = foreign.options(name="TransferQueueController", namespace="transfer_queue").remote()
         assert "@127.0.0.2:" in ray.get(far.put.remote("e"))  # as verl's task runner starts it
         assert keys() == ["e"]
         tq.close()

@@ -4,6 +4,8 @@ Ray's workers are no descendants of the driver, and may be on other nodes. Only 
 address, and the actor dies with the process that offers it. Ray is never imported or started here.
 """
 
+import contextlib
+import importlib.util
 import os
 import sys
 import time
@@ -13,7 +15,9 @@ from typing import Any
 from tailrace.inherited import keep_in_forks
 from tailrace.resources import RAY_FULL_PRIORITY
 
-_NAME = {"name": "default-queue", "namespace": "tailrace-queue"}
+# Programs for TransferQueue ask its actor for the configuration by name, so that name is taken if it is not needed.
+_USUAL_NAME = {"name": "TransferQueueController", "namespace": "transfer_queue"}
+_OWN_NAME = {"name": "default-queue", "namespace": "tailrace-queue"}
 _PATIENCE_S = 120.0
 _forked_from_ray = False
 
@@ -26,8 +30,11 @@ class Offer:
             def __init__(self, address: str) -> None:
                 self._address = address
 
-            def get(self) -> str:
+            def get_address(self) -> str:
                 return self._address
+
+            def get_config(self) -> dict[str, str]:
+                return {"address": self._address}
 
         ray, self._actor, self._pid = sys.modules["ray"], None, os.getpid()
         keep_in_forks(self)
@@ -38,8 +45,9 @@ class Offer:
         kind = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1, runtime_env=RAY_FULL_PRIORITY)(QueueAddress)
         deadline = time.monotonic() + _PATIENCE_S
         while True:
+            name = _OWN_NAME if _transfer_queue_may_run() else _USUAL_NAME
             try:
-                self._actor, self.address = kind.options(**_NAME, scheduling_strategy=here).remote(address), address
+                self._actor, self.address = kind.options(**name, scheduling_strategy=here).remote(address), address
                 return
             except ValueError:  # the name is taken, though perhaps by an actor that is dying
                 if found := find():
@@ -79,12 +87,15 @@ def find() -> str | None:
     if not joined():
         return None
     ray = sys.modules["ray"]
-    try:
-        return ray.get(ray.get_actor(**_NAME).get.remote(), timeout=_PATIENCE_S)
-    except (ValueError, ray.exceptions.RayActorError):
-        return None
-    except TimeoutError:
-        raise ConnectionError(f"Ray's actor {_NAME['name']}, which has the queue's address, does not answer") from None
+    for name in (_USUAL_NAME, _OWN_NAME):
+        try:
+            if hasattr(actor := ray.get_actor(**name), "get_address"):
+                return ray.get(actor.get_address.remote(), timeout=_PATIENCE_S)
+        except (ValueError, ray.exceptions.RayActorError):
+            continue
+        except TimeoutError:
+            raise ConnectionError(f"Ray's actor {name['name']} has the queue's address, and does not answer") from None
+    return None
 
 
 def when_joining(callback: Callable[[], None]) -> None:
@@ -92,6 +103,16 @@ def when_joining(callback: Callable[[], None]) -> None:
     hooks = getattr(sys.modules.get("ray._private.worker"), "_post_init_hooks", [])
     if callback not in hooks:
         hooks.append(callback)
+
+
+def _transfer_queue_may_run() -> bool:
+    """Whether TransferQueue itself is running in this cluster, or could be started by this process."""
+    with contextlib.suppress(ValueError):
+        if not hasattr(sys.modules["ray"].get_actor(**_USUAL_NAME), "get_address"):
+            return True
+    if module := sys.modules.get("transfer_queue"):
+        return not module.init.__module__.startswith("tailrace.")
+    return importlib.util.find_spec("transfer_queue") is not None
 
 
 def _is_initialized() -> bool:
