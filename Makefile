@@ -73,7 +73,7 @@ test-lowest: .venv-lowest/installed $(TRANSFORMERS_4)
 	touch $@
 
 test-vllm: .venv-vllm/installed
-	$(VLLM)/python tests/sealed.py $(VLLM)/pytest tests/rollout tests/run/test_vllm.py -k vllm $(ARGS)
+	$(VLLM)/python tests/sealed.py $(VLLM)/pytest tests/engine tests/run/test_vllm.py -k vllm $(ARGS)
 
 lint: $(DEV)
 	$(BIN)/ruff check .

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from harness import DTYPE, MODEL
 from transformers import AutoConfig
 
-from tailrace.kernels import host
+from tailrace.kernels import cpu
 from tailrace.model.files import fetch_model
-from tailrace.resources import usable_cores
+from tailrace.system.resources import usable_cores
 
 DECODING, TRAINING = 32, 1024  # rows of a product
 
@@ -23,7 +23,7 @@ def peak_rate(rows: int) -> float:
     kernels = [
         partial(F.linear, x, weight),
         partial(torch.ops.mkldnn._linear_pointwise, x, packed, None, "none", [], ""),
-        partial(host.linear, x, [weight]),
+        partial(cpu.linear, x, [weight]),
     ]
     number = 10240 // rows
     seconds = min(min(timeit.repeat(kernel, number=number, repeat=8)) for kernel in kernels) / number

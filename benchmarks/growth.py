@@ -26,12 +26,12 @@ from train import reward
 from transformers import AutoConfig, AutoModelForCausalLM, MistralConfig
 
 import tailrace
-from tailrace.config import Settings
+from tailrace.config.settings import Settings
+from tailrace.engine.builtin.engine import Engine, Request
+from tailrace.engine.sampler import Sampling
 from tailrace.model.files import fetch_model, load_tokenizer
 from tailrace.model.network import load_model
-from tailrace.resources import release_freed_memory
-from tailrace.rollout.engine import Engine, Request
-from tailrace.rollout.sampler import Sampling
+from tailrace.system.resources import release_freed_memory
 from tailrace.trainer.batches import Group
 
 PROMPT, SHORT, LONG = 1024, 64, 640

@@ -18,7 +18,7 @@ import torch
 
 from tailrace.device import HOST, choose_dtype, process_environment
 from tailrace.model.files import fetch_model, load_tokenizer
-from tailrace.resources import usable_cores
+from tailrace.system.resources import usable_cores
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS, GROUP_SIZE, NEW_TOKENS = 4, 8, 128

@@ -25,11 +25,11 @@ from harness import CPU, DTYPE, MODEL, launched, machine, run_side, step_ended
 from trl_peer import train_with_trl
 
 import tailrace
-from tailrace.config_io import load_settings
+from tailrace.config import load_settings
+from tailrace.engine.builtin.engine import Engine, Request
+from tailrace.engine.sampler import Sampling
 from tailrace.model.files import fetch_model, load_tokenizer, stop_tokens
 from tailrace.model.network import load_model
-from tailrace.rollout.engine import Engine, Request
-from tailrace.rollout.sampler import Sampling
 
 RECIPES = Path(__file__).parents[1] / "recipes"
 sys.path.append(str(RECIPES))

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from transformers import PreTrainedModel
 
-from tailrace.config_io import load_settings
+from tailrace.config import load_settings
 from tailrace.trainer.batches import Answer, Group
 from tailrace.trainer.policy import Policy
 from tailrace.trainer.step import Trainer

@@ -19,7 +19,7 @@ from typing import Any
 from msgspec.json import Encoder
 from msgspec.structs import replace
 
-from tailrace.run.directory import RunDirectory
+from tailrace.rundir.directory import RunDirectory
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests import browser

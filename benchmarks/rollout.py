@@ -20,10 +20,10 @@ from floor import DECODING, operations, peak_rate
 from harness import CPU, DTYPE, GROUP_SIZE, MODEL, NEW_TOKENS, PROMPTS, machine, run_side, tokenised
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
+from tailrace.engine.builtin.engine import Engine, Request
+from tailrace.engine.sampler import Sampling
 from tailrace.model.files import fetch_model
 from tailrace.model.network import load_model
-from tailrace.rollout.engine import Engine, Request
-from tailrace.rollout.sampler import Sampling
 
 ROOT = Path(__file__).parents[1]
 TARGETS = {"vLLM": 1.8, "generate": 3.0}

@@ -26,8 +26,8 @@ from tailrace.queue.layout import Column, Unit
 from tailrace.queue.messages import Commit, Fetch, Locate
 from tailrace.run import start
 from tailrace.run.admission import Admission
-from tailrace.run.ledger import Ledger
 from tailrace.run.rows import LEASE_S, PARTITION
+from tailrace.rundir.ledger import Ledger
 
 TARGET, GROUPS_PER_STEP, STALENESS = 2000, 1024, 2
 ANSWERS = ["prompt", "tokens", "sampled", "sampler", "sample"]

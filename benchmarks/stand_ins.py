@@ -19,18 +19,18 @@ from pathlib import Path
 import psutil
 import torch
 
-from tailrace.child import Child
-from tailrace.config import Settings
-from tailrace.config_io import load_settings
+from tailrace.config import load_settings
+from tailrace.config.settings import Settings
 from tailrace.device import ACCELERATORS
 from tailrace.observe.samples import Sample, SampleAnswer
 from tailrace.queue.serving import allow_many_connections
-from tailrace.run.launcher import Machine
-from tailrace.run.link import Link
+from tailrace.run.fleet.launcher import Machine
 from tailrace.run.messages import Done, Train
 from tailrace.run.rows import Job, Leases, connect
 from tailrace.run.workers import storage
-from tailrace.run.workers.pieces import Receiver
+from tailrace.run.workers.link import Link
+from tailrace.run.workers.weight_receiver import Receiver
+from tailrace.system.child import Child
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests import tiny

@@ -25,13 +25,13 @@ from harness import CPU, GROUP_SIZE, MODEL, NEW_TOKENS, PROMPTS, machine, run_si
 
 from tailrace.comm import Coordinator, WeightPublisher, WeightReceiver
 from tailrace.comm.deltas import Update
-from tailrace.config import Settings
+from tailrace.config.settings import Settings
+from tailrace.engine.builtin.engine import Engine, Request
+from tailrace.engine.sampler import Sampling
 from tailrace.model.files import fetch_model
 from tailrace.model.network import load_model
-from tailrace.resources import usable_cores
-from tailrace.rollout.engine import Engine, Request
-from tailrace.rollout.sampler import Sampling
 from tailrace.run.workers.rollout import follow_weights
+from tailrace.system.resources import usable_cores
 from tailrace.trainer.batches import Answer, Group
 from tailrace.trainer.policy import Policy
 from tailrace.trainer.step import Trainer

@@ -3,8 +3,8 @@
 import json
 from pathlib import Path
 
-from tailrace.config import Settings
-from tailrace.config_io import describe, help_text
+from tailrace.config import describe, help_text
+from tailrace.config.settings import Settings
 from tailrace.queue import settings as queue
 
 HEAD = """# Settings

@@ -8,11 +8,11 @@ import torch
 
 from tailrace.comm import WeightPublisher, WeightReceiver
 from tailrace.comm.deltas import Patch
-from tailrace.config_io import load_settings
+from tailrace.config import load_settings
 from tailrace.device import KINDS
+from tailrace.engine.builtin.engine import Engine, Request
+from tailrace.engine.sampler import Sampling
 from tailrace.model.network import load_model
-from tailrace.rollout.engine import Engine, Request
-from tailrace.rollout.sampler import Sampling
 from tailrace.trainer.policy import Policy
 from tailrace.trainer.step import Trainer
 from tests import tiny

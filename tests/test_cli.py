@@ -6,8 +6,8 @@ import pytest
 from typer.testing import CliRunner
 
 from tailrace.cli import app
-from tailrace.config import Settings
-from tailrace.config_io import Reader, describe
+from tailrace.config import Reader, describe
+from tailrace.config.settings import Settings
 from tailrace.device import choose_device
 from tailrace.queue.settings import Settings as QueueSettings
 
@@ -51,7 +51,7 @@ def tailrace(tmp_path, tiny_model, monkeypatch):
     ],
 )
 def test_bad_input_is_refused_before_any_worker_starts(tailrace, tmp_path, monkeypatch, words, named):
-    monkeypatch.setattr("tailrace.run.local.LocalLauncher.start", None)
+    monkeypatch.setattr("tailrace.run.fleet.local.LocalLauncher.start", None)
     result = tailrace("train", "data.train=good.jsonl", *words)
     assert result.exit_code == 2, result.output
     assert [name for name in named if name not in result.stderr] == []

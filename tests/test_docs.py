@@ -20,11 +20,11 @@ from typer.testing import CliRunner
 import tailrace
 from tailrace import rewards
 from tailrace.cli import app
-from tailrace.config_io import Reader, load_settings
-from tailrace.conflicts import training_conflicts
+from tailrace.config import Reader, load_settings
+from tailrace.config.conflicts import training_conflicts
 from tailrace.queue.settings import Settings as QueueSettings
 from tailrace.rewards.builtin import SCORERS
-from tailrace.run.local import LocalLauncher
+from tailrace.run.fleet.local import LocalLauncher
 from tests.run.harness import REWARDS
 
 ROOT = Path(__file__).parents[1]

@@ -9,8 +9,8 @@ import torch
 
 from tailrace.doctor import CHECKS, Check, examine, model, system
 from tailrace.doctor.examiners import Failure, Place
+from tailrace.engine.builtin.cache import CachedLayout
 from tailrace.model.packed import PackedLayout
-from tailrace.rollout.cache import CachedLayout
 from tests import stand_in
 
 FAULTS = """

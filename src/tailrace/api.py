@@ -6,11 +6,11 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from tailrace.errors import InputError, RunError
-from tailrace.extras import require
+from tailrace.system.extras import require
 
 if TYPE_CHECKING:
-    from tailrace.config import Settings
-    from tailrace.run.launcher import Launcher
+    from tailrace.config.settings import Settings
+    from tailrace.run.fleet.launcher import Launcher
 
 
 def train(*sources: str | os.PathLike[str] | Mapping[str, Any], **settings: Any) -> list[dict[str, Any]]:
@@ -23,8 +23,8 @@ def train(*sources: str | os.PathLike[str] | Mapping[str, Any], **settings: Any)
     Raises `InputError` for bad settings or input, `RunError` if the run fails, and `KeyboardInterrupt` once an
     interrupted run has saved.
     """
-    from tailrace.config_io import load_settings
-    from tailrace.conflicts import training_conflicts
+    from tailrace.config import load_settings
+    from tailrace.config.conflicts import training_conflicts
 
     resolved = load_settings(*sources, settings)
     if conflicts := training_conflicts(resolved):
@@ -37,8 +37,8 @@ def train(*sources: str | os.PathLike[str] | Mapping[str, Any], **settings: Any)
 
 def evaluate(*sources: str | os.PathLike[str] | Mapping[str, Any], **settings: Any) -> dict[str, Any]:
     """Score the answers of `model.path` on `data.val`, and return the `val/` metrics. Arguments as `train`."""
-    from tailrace.config_io import load_settings
-    from tailrace.conflicts import evaluation_conflicts
+    from tailrace.config import load_settings
+    from tailrace.config.conflicts import evaluation_conflicts
 
     resolved = load_settings(*sources, settings)
     if conflicts := evaluation_conflicts(resolved):
@@ -52,7 +52,7 @@ def evaluate(*sources: str | os.PathLike[str] | Mapping[str, Any], **settings: A
 @contextmanager
 def _without_secrets(settings: "Settings") -> Iterator[None]:
     """A reward function's traceback may quote its arguments."""
-    from tailrace.config_io import scrub
+    from tailrace.config import scrub
 
     try:
         yield
@@ -64,12 +64,12 @@ def _without_secrets(settings: "Settings") -> Iterator[None]:
 def _launcher(settings: "Settings") -> AbstractContextManager["Launcher"]:
     """Made before the rest is imported, so that it gets ready for the workers in the meantime."""
     if settings.launcher == "local":
-        from tailrace.run.local import LocalLauncher
+        from tailrace.run.fleet.local import LocalLauncher
 
         return LocalLauncher(settings.device)
     require("ray", "ray", "launcher=ray")
     if not os.environ.get("RAY_ADDRESS"):  # Ray reads this as it is imported, and then keeps to loopback
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
-    from tailrace.run.cluster.launcher import RayLauncher
+    from tailrace.run.fleet.ray.launcher import RayLauncher
 
     return RayLauncher(settings)

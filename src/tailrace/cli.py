@@ -13,8 +13,8 @@ from typer.core import TyperCommand
 
 import tailrace
 from tailrace.observe.terminal import printable
-from tailrace.run.control import Control
 from tailrace.run.interrupt import stop_signals
+from tailrace.rundir.control import Control
 
 app = typer.Typer(
     help="Fully asynchronous reinforcement learning for language models.",
@@ -29,7 +29,7 @@ class WithSettings(TyperCommand):
     """Its help ends with every setting. They are imported only then, so that the other commands start at once."""
 
     def format_epilog(self, ctx: Any, formatter: Any) -> None:
-        from tailrace.config_io import describe, help_text
+        from tailrace.config import describe, help_text
 
         if self.name == "serve":
             from tailrace.queue.settings import Settings as QueueSettings
@@ -61,7 +61,7 @@ def train(words: Words = None) -> None:
 @app.command("eval", cls=WithSettings)
 def evaluate(words: Words = None) -> None:
     """Score a model on data.val, and print its name and the metrics as JSON."""
-    from tailrace.config_io import load_settings
+    from tailrace.config import load_settings
 
     with _exit_status():
         settings = load_settings(*words or [])
@@ -166,7 +166,7 @@ def serve(
     checkpoint: Annotated[Path | None, typer.Option(help="A folder to load at the start and save at the end.")] = None,
 ) -> None:
     """Serve a queue until Ctrl-C, SIGTERM or SIGHUP."""
-    from tailrace.config_io import Reader
+    from tailrace.config import Reader
     from tailrace.queue import serving, settings
 
     with _exit_status(ValueError, ImportError):
@@ -181,7 +181,7 @@ def unit(
     port: Annotated[int, typer.Option(help="0 takes a free one.")] = 0,
 ) -> None:
     """Add this machine's memory to a queue's storage, until that queue ends."""
-    from tailrace.config_io import Reader
+    from tailrace.config import Reader
     from tailrace.queue import serving, settings
 
     with _exit_status(ValueError, FileNotFoundError):

@@ -13,7 +13,7 @@ from datetime import timedelta
 from typing import Any, NamedTuple
 
 from tailrace.errors import InputError
-from tailrace.resources import cache_folders, free_memory, usable_cores, usable_memory
+from tailrace.system.resources import cache_folders, free_memory, usable_cores, usable_memory
 
 log = logging.getLogger(__name__)
 

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tailrace.comm import Coordinator, Group
+from tailrace.comm.coordinator_client import Seat
 from tailrace.comm.membership import Arrival, Member, Membership
 from tailrace.comm.messages import MAX_LINE_BYTES, Beat, Join, as_line, parse_address, proof
-from tailrace.comm.seat import Seat
 
 
 def founded(size):

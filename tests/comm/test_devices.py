@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from tailrace import device
-from tailrace.comm import Group, fabric, link, mapped
+from tailrace.comm import Group, link, mapped, torch_transport
 from tests.comm.common import found, together
 
 
@@ -41,10 +41,10 @@ def carrier(request, monkeypatch):
     monkeypatch.setattr(link, "maps_memory", lambda _: True)
     monkeypatch.setattr(mapped, "share_device_memory", lambda tensor: shared.append(tensor) or id(tensor))
     monkeypatch.setattr(mapped, "map_device_memory", lambda key, _: next(t for t in shared if id(t) == key))
-    monkeypatch.setattr(fabric, "is_host", lambda _: False)
-    monkeypatch.setattr(fabric, "collective_library", lambda _: Library)
+    monkeypatch.setattr(torch_transport, "is_host", lambda _: False)
+    monkeypatch.setattr(torch_transport, "collective_library", lambda _: Library)
     monkeypatch.setattr(Library, "barriers", {size: threading.Barrier(size) for size in (2, 3)}, raising=False)
-    return mapped.MappedMemory if one else fabric.Fabric
+    return mapped.MappedMemory if one else torch_transport.Fabric
 
 
 def test_collectives_of_growing_size(address, carrier):
@@ -92,8 +92,8 @@ def test_hccl_groups_are_named_apart_and_aborted_by_their_own_method(address, mo
     monkeypatch.setattr(Library, "barriers", {2: threading.Barrier(2)}, raising=False)
     monkeypatch.setattr(link, "is_host", lambda _: False)
     monkeypatch.setattr(link, "device_identity", lambda _: str(threading.get_ident()))
-    monkeypatch.setattr(fabric, "is_host", lambda _: False)
-    monkeypatch.setattr(fabric, "collective_library", lambda _: Hccl)
+    monkeypatch.setattr(torch_transport, "is_host", lambda _: False)
+    monkeypatch.setattr(torch_transport, "collective_library", lambda _: Hccl)
     for _ in range(2):
         members = found(address, 2)
         assert together(Group.all_reduce, members, [torch.ones(1), torch.ones(1)]) == [(0, 1)] * 2

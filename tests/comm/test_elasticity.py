@@ -9,7 +9,7 @@ import time
 import pytest
 import torch
 
-from tailrace.comm import Coordinator, Evicted, Group, RankLost, fabric, shared
+from tailrace.comm import Coordinator, Evicted, Group, RankLost, shared, torch_transport
 from tailrace.comm.errors import Broken
 from tests.comm.common import churn, found, obey, together
 from tests.queue.common import eventually
@@ -106,7 +106,7 @@ def all_reduce_and_die(pipe, address, options, votes, size):
         bells.update({peer: Bell(fileno=bell.detach()) for peer, bell in bells.items()})
         shared.SharedMemory.notes = dying(shared.SharedMemory.notes)
     else:
-        fabric.Fabric._all_to_all = dying(fabric.Fabric._all_to_all)
+        torch_transport.Fabric._all_to_all = dying(torch_transport.Fabric._all_to_all)
     group.all_reduce(torch.full((size,), 2.0))
     os.kill(os.getpid(), signal.SIGKILL)
 
@@ -199,6 +199,6 @@ def test_a_transport_that_never_works_ends_with_its_cause(own_address, monkeypat
     def refuse(*_):
         raise Broken("port blocked")
 
-    monkeypatch.setattr(fabric.Fabric, "notes", refuse)
+    monkeypatch.setattr(torch_transport.Fabric, "notes", refuse)
     errors = together(Group.barrier, found(own_address, 2, shared_memory=False))
     assert any(isinstance(error, ConnectionError) and "cannot connect: port blocked" in str(error) for error in errors)

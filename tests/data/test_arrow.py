@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 from tailrace.errors import InputError
-from tailrace.values import unpack
+from tailrace.system.values import unpack
 
 EXACT = Decimal("0.12345678901234567890123456789012345")
 NOON = datetime(2024, 1, 2, 12)

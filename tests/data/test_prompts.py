@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 from tokenizers import normalizers
 
-from tailrace.config import Settings
+from tailrace.config.settings import Settings
 from tailrace.data import PromptStream, prompts
 from tailrace.errors import InputError
 from tailrace.run.prompts import choose_validation_prompts

@@ -8,14 +8,14 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from tailrace.engine.builtin import cache, graphs
+from tailrace.engine.builtin.engine import Engine, Request
+from tailrace.engine.sampler import Sampling
 from tailrace.kernels import build, varlen
 from tailrace.model.network import load_model
 from tailrace.model.packed import PackedLayout
-from tailrace.rollout import cache, graphs
-from tailrace.rollout.engine import Engine, Request
-from tailrace.rollout.sampler import Sampling
 from tests import tiny
-from tests.rollout.engines import drain, weights_of
+from tests.engine.engines import drain, weights_of
 
 
 @pytest.mark.parametrize("window", [None, 1, 20, 90])

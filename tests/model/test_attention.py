@@ -3,10 +3,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from tailrace.engine.builtin.cache import CachedLayout
+from tailrace.engine.builtin.scheduler import Scheduler, Sequence
 from tailrace.model.attention import attention
 from tailrace.model.packed import PackedLayout
-from tailrace.rollout.cache import CachedLayout
-from tailrace.rollout.scheduler import Scheduler, Sequence
 from tests import tiny
 
 LENGTH = 10

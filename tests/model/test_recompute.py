@@ -2,7 +2,7 @@ import weakref
 
 import torch
 
-from tailrace.model.recompute import keeping_recipes, recomputable
+from tailrace.model.fast.recompute import keeping_recipes, recomputable
 
 
 def test_a_marked_tensor_is_freed_and_the_gradient_is_the_same():

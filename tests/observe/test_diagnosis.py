@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from tailrace.config_io import describe, load_settings
+from tailrace.config import describe, load_settings
 from tailrace.observe.diagnosis import diagnose
 from tests.report.logs import line
 

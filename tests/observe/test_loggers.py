@@ -6,7 +6,7 @@ SCRIPT = """
 import sys
 from pathlib import Path
 
-from tailrace.config_io import load_settings, public_settings
+from tailrace.config import load_settings, public_settings
 from tailrace.observe.loggers import WeightsAndBiases
 
 settings = load_settings(sys.argv[1], "reward.kwargs.in_script=sk-4711")

@@ -2,8 +2,8 @@ import subprocess
 import sys
 from contextlib import closing
 
-from tailrace.disk import read_lines
 from tailrace.observe.timeline import Change, Timeline
+from tailrace.system.disk import read_lines
 
 
 def test_only_changes_are_written_and_a_resume_closes_what_a_kill_left_open(tmp_path):

@@ -112,7 +112,7 @@ def test_ray_workers_on_any_node_share_one_queue(need, init, monkeypatch):
     @ray.remote(num_cpus=0)
     class Worker:
         def __init__(self):
-            from tailrace.queue.discovery import family
+            from tailrace.queue.compat.discovery import family
 
             family.find = lambda: None  # this cluster descends from the test, which a real one does not
 

@@ -17,7 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import tailrace.queue as tq
 from tailrace.queue import serving
-from tailrace.queue.conf import read_conf
+from tailrace.queue.compat.conf import read_conf
 from tailrace.queue.serving import serve_queue
 from tests.queue.common import eventually, kibibytes, rows, take
 

@@ -14,9 +14,9 @@ from typer.testing import CliRunner
 
 import tailrace
 from tailrace.cli import app
-from tailrace.config_io import load_settings
-from tailrace.conflicts import training_conflicts
-from tailrace.run.local import LocalLauncher
+from tailrace.config import load_settings
+from tailrace.config.conflicts import training_conflicts
+from tailrace.run.fleet.local import LocalLauncher
 from tests.released.make import FINISHED, INTERRUPTED, SETTINGS, lines
 
 RELEASED = Path(__file__).with_name("0.1.0")

@@ -2,10 +2,10 @@
 
 from contextlib import closing
 
-from tailrace.config_io import dump_settings, load_settings
+from tailrace.config import dump_settings, load_settings
 from tailrace.observe.samples import Sample, SampleAnswer
-from tailrace.run.directory import RunDirectory
-from tailrace.run.ledger import Entry
+from tailrace.rundir.directory import RunDirectory
+from tailrace.rundir.ledger import Entry
 
 HEALTHY = {
     "step_time_s": 1.0,

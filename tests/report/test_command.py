@@ -10,8 +10,8 @@ import pytest
 
 from tailrace.report.server import ReportServer
 from tailrace.report.summary import open_runs, summarise
-from tailrace.run.control import Answer, Snapshot
-from tailrace.run.directory import RunDirectory
+from tailrace.rundir.control import Answer, Snapshot
+from tailrace.rundir.directory import RunDirectory
 from tests.report import logs
 
 

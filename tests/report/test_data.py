@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from tailrace.observe.timeline import Change
 from tailrace.report import lanes as lanes_module
-from tailrace.report.answers import some_sheets
 from tailrace.report.curves import MOST_POINTS, curves
 from tailrace.report.lanes import lanes
+from tailrace.report.responses import some_sheets
 from tests.report import logs
 
 

@@ -1,6 +1,6 @@
 import json
 
-from tailrace.config_io import load_settings, public_settings
+from tailrace.config import load_settings, public_settings
 from tailrace.report.summary import summarise
 from tests.report import logs
 

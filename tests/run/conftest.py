@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tailrace.run.local import LocalLauncher
+from tailrace.run.fleet.local import LocalLauncher
 from tests import disks
 from tests.run.harness import Run
 

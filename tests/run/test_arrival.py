@@ -9,14 +9,14 @@ from pathlib import Path
 
 import pytest
 
-from tailrace.child import Child
-from tailrace.config_io import load_settings
+from tailrace.config import load_settings
 from tailrace.errors import InputError
-from tailrace.run.cluster.arrival import arrive
+from tailrace.run.fleet.ray.arrival import arrive
 from tailrace.run.plan import Plan
-from tailrace.user_code import find
-from tailrace.user_code.reading import read_code
-from tailrace.user_code.snapshot import Snapshot
+from tailrace.system.child import Child
+from tailrace.usercode import find
+from tailrace.usercode.reading import read_code
+from tailrace.usercode.snapshot import Snapshot
 
 
 @pytest.fixture
@@ -88,7 +88,7 @@ def test_a_shared_folder_that_was_edited_keeps_its_place_and_so_its_data(project
 
 def test_installed_code_stays_behind_and_so_do_too_many_neighbours(project, monkeypatch):
     assert read_code({"reward.function": ["numeric", "torch:abs", shutil.which]})[0].sources == {}
-    monkeypatch.setattr("tailrace.user_code.reading.MOST_BYTES", 50)
+    monkeypatch.setattr("tailrace.usercode.reading.MOST_BYTES", 50)
     code, _ = read_code({"reward.function": ["my reward.py"]})
     needed = {"my reward.py", "shipped_parts/__init__.py", "shipped_parts/deep/numbers.py"}
     assert set(code.sources) == {project / name for name in needed}

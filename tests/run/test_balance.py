@@ -1,6 +1,6 @@
 import pytest
 
-from tailrace.config_io import load_settings
+from tailrace.config import load_settings
 from tailrace.run.balance import Balance, balanced
 
 

@@ -10,12 +10,12 @@ import psutil
 import pytest
 
 import tailrace
-from tailrace.config_io import load_settings
+from tailrace.config import load_settings
 from tailrace.errors import InputError, RunError
-from tailrace.run.placement import Placement
+from tailrace.run.fleet.placement import Placement
+from tailrace.run.fleet.pools import Post
+from tailrace.run.fleet.reconciler import Posts
 from tailrace.run.plan import Plan
-from tailrace.run.pools import Post
-from tailrace.run.staff import Posts
 from tests.run import nodes
 from tests.services import ray_cluster
 
@@ -57,7 +57,7 @@ def test_a_run_on_two_nodes_outlives_one_of_them(need, run, monkeypatch):
 
 def test_pools_of_npus_ask_for_nothing_else_and_each_worker_sees_its_own(need, tmp_path, monkeypatch):
     ray = need("ray")
-    from tailrace.run.cluster.launcher import RayLauncher
+    from tailrace.run.fleet.ray.launcher import RayLauncher
 
     words = ["train.workers=2", "train.shards=2", "rollout.engine=vllm", "rollout.tensor_parallel=2", "distill=t"]
     settings, seen = load_settings(*words, "data.val=v", "placement_timeout_s=60"), {}
@@ -94,7 +94,7 @@ def test_pools_of_npus_ask_for_nothing_else_and_each_worker_sees_its_own(need, t
 
 def test_a_worker_has_the_priority_of_other_processes_and_the_jobs_variables(need, tmp_path):
     need("ray")
-    from tailrace.run.cluster.launcher import RayLauncher
+    from tailrace.run.fleet.ray.launcher import RayLauncher
 
     settings, post = load_settings(), Post("trainer", 0)
     with ray_cluster(runtime_env={"env_vars": {"OF_THE_JOB": "kept"}}), RayLauncher(settings) as launcher:

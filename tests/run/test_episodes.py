@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import tailrace
-from tailrace.config_io import load_settings
+from tailrace.config import load_settings
 from tailrace.observe.samples import Episode, Sample, SampleAnswer
 from tailrace.run.workers.scoring import Scoring
 from tests import tiny

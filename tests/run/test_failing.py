@@ -96,7 +96,7 @@ def test_a_disk_that_is_full_for_a_while_loses_nothing(run, small_disk, shards):
 def test_a_disk_that_stays_full_ends_the_run_and_leaves_the_last_checkpoint_whole(run, small_disk):
     run.move_to(disk := small_disk(8 << 20))
     words = [run.reward("gated"), "data.shuffle=false", "train.epochs=1", "train.checkpoint_every=1", "max_staleness=0"]
-    run.inject("import tailrace.disk; tailrace.disk.PATIENCE_S = 1.0\n")
+    run.inject("import tailrace.system.disk; tailrace.system.disk.PATIENCE_S = 1.0\n")
     gate, process = run.hold(4), run.start(*words)
     run.until(lambda: 2 in run.saved_steps())
     with disks.full(disk):

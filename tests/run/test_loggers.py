@@ -10,8 +10,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import tailrace
-from tailrace.extras import require
 from tailrace.observe import loggers
+from tailrace.system.extras import require
 
 
 def test_tensorboard_has_the_history_of_the_weights(run, need):

@@ -8,17 +8,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tailrace.config_io import load_settings
+from tailrace.config import load_settings
 from tailrace.device import HOST, KINDS
 from tailrace.errors import InputError, RunError
-from tailrace.run.crew import Crew
-from tailrace.run.launcher import Machine
-from tailrace.run.local import LocalLauncher
+from tailrace.run.fleet.launcher import Machine
+from tailrace.run.fleet.local import LocalLauncher
+from tailrace.run.fleet.monitor import Crew
+from tailrace.run.fleet.placement import Placement
+from tailrace.run.fleet.pools import Pools, Post
+from tailrace.run.fleet.reconciler import Posts, Staff
 from tailrace.run.messages import Train
-from tailrace.run.placement import Placement
 from tailrace.run.plan import COMPUTING, Plan
-from tailrace.run.pools import Pools, Post
-from tailrace.run.staff import Posts, Staff
 from tailrace.run.trainers import ShardedTrainers, Trainers
 
 NPU, VLLM = KINDS["npu"], "rollout.engine=vllm"
@@ -102,8 +102,8 @@ def test_what_can_never_fit_is_refused_and_changes_nothing():
 def test_a_local_worker_sees_only_its_own_of_the_visible_devices(monkeypatch, tmp_path):
     started = []
     monkeypatch.setenv(NPU.visibility, "2, 5,7")
-    monkeypatch.setattr("tailrace.run.local.is_host", lambda _: False)
-    monkeypatch.setattr("tailrace.run.local.Child", lambda _, start: started.append(start.keywords["env"]))
+    monkeypatch.setattr("tailrace.run.fleet.local.is_host", lambda _: False)
+    monkeypatch.setattr("tailrace.run.fleet.local.Child", lambda _, start: started.append(start.keywords["env"]))
     launcher, settings = LocalLauncher("cpu"), load_settings(VLLM, "rollout.tensor_parallel=2")
     launcher.kind, launcher.devices = NPU, 3
     (placement := Placement(launcher, settings)).arrange(posts := Posts.of(settings).all())

@@ -9,14 +9,14 @@ import sys
 import psutil
 import pytest
 
-from tailrace.config_io import load_settings
+from tailrace.config import load_settings
 from tailrace.errors import InputError
 from tailrace.run import model_stamp
 from tailrace.run.checks import check_input
-from tailrace.run.crew import Crew
+from tailrace.run.fleet.monitor import Crew
+from tailrace.run.fleet.placement import Placement
+from tailrace.run.fleet.pools import Post
 from tailrace.run.model_stamp import ModelStamp
-from tailrace.run.placement import Placement
-from tailrace.run.pools import Post
 
 CODE = """
 import os, pathlib, subprocess

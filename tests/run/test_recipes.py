@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import tailrace
-from tailrace.config_io import load_settings
+from tailrace.config import load_settings
 from tailrace.verl import convert
 
 ROOT = Path(__file__).parents[2]

@@ -9,10 +9,10 @@ import pytest
 
 import tailrace
 from tailrace import InputError
-from tailrace.config_io import load_settings
+from tailrace.config import load_settings
 from tailrace.report.summary import summarise
-from tailrace.run.directory import RunDirectory
-from tailrace.run.resuming import Experiment, check_changes, find_changes
+from tailrace.rundir.directory import RunDirectory
+from tailrace.rundir.resuming import Experiment, check_changes, find_changes
 
 
 def changes(before, after, fingerprints=({}, {})):

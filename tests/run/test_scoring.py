@@ -6,7 +6,7 @@ from concurrent.futures import Future
 import pytest
 
 from tailrace import InputError, rewards
-from tailrace.config_io import load_settings
+from tailrace.config import load_settings
 from tailrace.observe.samples import Episode, Sample, SampleAnswer, step_metrics
 from tailrace.rewards import Score
 from tailrace.rewards.messages import CRASHED, TIMED_OUT

@@ -8,7 +8,7 @@ import pytest
 
 from tailrace.data import Prompt
 from tailrace.data.decoder import Decoder
-from tailrace.rollout.interface import Answer
+from tailrace.engine.interface import Answer
 from tailrace.run.workers.generated import Generated
 from tests import tiny
 

@@ -9,9 +9,9 @@ import time
 import pytest
 
 import tailrace
-from tailrace.run.directory import RunDirectory
+from tailrace.run.fleet.local import LocalLauncher
 from tailrace.run.interrupt import Interrupt
-from tailrace.run.local import LocalLauncher
+from tailrace.rundir.directory import RunDirectory
 from tests import tiny
 
 
@@ -131,7 +131,7 @@ def test_a_finished_run_can_be_extended_in_another_precision_and_without_forks(r
     words = [*run.words, f"model.path={tiny_model('qwen3_moe')}", "max_staleness=0"]
     first = tailrace.train(*words, "train.steps=2", "model.dtype=bfloat16")
     (exact,) = tailrace.train(*words, "train.steps=1", run_dir=run.folder / "float32")
-    monkeypatch.setattr("tailrace.run.local.is_host", lambda _: False)
+    monkeypatch.setattr("tailrace.run.fleet.local.is_host", lambda _: False)
     monkeypatch.setattr("tailrace.api._launcher", lambda settings: LocalLauncher(settings.device))
     second = tailrace.train(*words, "train.steps=4")
     assert second[:2] == first

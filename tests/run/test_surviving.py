@@ -12,11 +12,11 @@ from typer.testing import CliRunner
 
 import tailrace
 from tailrace.cli import app
-from tailrace.config_io import load_settings
+from tailrace.config import load_settings
 from tailrace.errors import InputError
-from tailrace.run.control import Control
-from tailrace.run.staff import Posts
+from tailrace.run.fleet.reconciler import Posts
 from tailrace.run.workers.replicas import checksum, heal
+from tailrace.rundir.control import Control
 from tests.comm.common import found, together
 from tests.run import chaos
 from tests.trainer.common import make_trainer, stale_groups
@@ -154,7 +154,7 @@ ENGINE_STEP = """
     class Patching(importlib.abc.MetaPathFinder):
         def find_spec(self, name, path, target=None):
             if name == "tailrace.run.workers.rollout":
-                from tailrace.rollout.engine import Engine
+                from tailrace.engine.builtin.engine import Engine
                 step = Engine.step
                 Engine.step = lambda self: before_a_step() or step(self)
 

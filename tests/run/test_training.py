@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tailrace
-from tailrace.config_io import load_settings
+from tailrace.config import load_settings
 from tailrace.observe.samples import Sample, SampleAnswer
 from tailrace.run.rows import Row
 from tailrace.run.workers import trainer

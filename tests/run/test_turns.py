@@ -6,10 +6,10 @@ from queue import SimpleQueue
 
 import pytest
 
-from tailrace.config_io import load_settings
+from tailrace.config import load_settings
 from tailrace.data import Prompt
 from tailrace.data.template import Template
-from tailrace.rollout.interface import Request
+from tailrace.engine.interface import Request
 from tailrace.run.workers.episodes import Episodes
 from tests import tiny
 

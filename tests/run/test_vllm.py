@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import tailrace
-from tests.rollout.engines import VLLM, needs_vllm
+from tests.engine.engines import VLLM, needs_vllm
 from tests.run.harness import untimed
 from tests.run.test_episodes import CALLS
 

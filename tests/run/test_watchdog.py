@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from tailrace.run import watchdog
+from tailrace.run.workers import watchdog
 
 
 @contextlib.contextmanager

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from tailrace import InputError
-from tailrace.config import PRESETS, AlgorithmSettings
-from tailrace.config_io import load_settings
+from tailrace.config import load_settings
+from tailrace.config.settings import PRESETS, AlgorithmSettings
 from tailrace.run.rows import teacher_fields
 from tailrace.trainer.batches import answers_of, hand_out
 from tailrace.trainer.teacher import Teacher

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tailrace.config import TrainSettings
+from tailrace.config.settings import TrainSettings
 from tailrace.trainer.optimizer import Optimizer, learning_rate
 
 

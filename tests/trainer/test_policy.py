@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tailrace import InputError
-from tailrace.config_io import load_settings
+from tailrace.config import load_settings
 from tailrace.model.lora import check_adapters
 from tailrace.model.network import outline
 from tests import tiny

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 from torch.distributed.device_mesh import init_device_mesh
 
-from tailrace.config_io import load_settings
+from tailrace.config import load_settings
 from tailrace.model.tensors import Reader
 from tailrace.trainer.sharded import ShardedPolicy
 from tailrace.trainer.step import Trainer

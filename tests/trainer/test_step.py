@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from tailrace.comm import WeightPublisher, WeightReceiver
-from tailrace.config_io import load_settings
+from tailrace.config import load_settings
+from tailrace.engine.builtin.engine import Engine, Request
+from tailrace.engine.sampler import Sampling
 from tailrace.model.lora import add_adapters
-from tailrace.rollout.engine import Engine, Request
-from tailrace.rollout.sampler import Sampling
 from tailrace.trainer.batches import balance, micro_batches, mini_batches
 from tests import tiny
 from tests.comm.common import found, together

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tailrace.config_io import load_settings
+from tailrace.config import load_settings
 from tailrace.trainer.teacher import Teacher
 from tests import tiny
 from tests.trainer import plain

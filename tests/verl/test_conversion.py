@@ -12,12 +12,12 @@ from ruamel.yaml import YAML
 from typer.testing import CliRunner
 
 from tailrace.cli import app
-from tailrace.config_io import describe, load_settings
-from tailrace.conflicts import training_conflicts
+from tailrace.config import describe, load_settings
+from tailrace.config.conflicts import training_conflicts
 from tailrace.device import KINDS
-from tailrace.rollout.vllm import options
+from tailrace.engine.vllm import options
+from tailrace.run.fleet.pools import Pools, Post
 from tailrace.run.plan import role_sizes
-from tailrace.run.pools import Pools, Post
 from tailrace.verl import convert
 from tailrace.verl.keys import DEFAULTS, RENAMED
 

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from tailrace.comm.coordinator_client import Seat
 from tailrace.comm.errors import Broken, RankLost
 from tailrace.comm.link import Link
 from tailrace.comm.membership import Member
 from tailrace.comm.rounds import Party, Round
-from tailrace.comm.seat import Seat
 
 _BYTES = torch.empty(0, dtype=torch.uint8)
 

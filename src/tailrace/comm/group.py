@@ -12,13 +12,13 @@ from torch import Tensor
 
 from tailrace.comm import operations
 from tailrace.comm.channel import Channel
+from tailrace.comm.coordinator_client import Seat
 from tailrace.comm.errors import Broken, RankLost
 from tailrace.comm.link import Link
 from tailrace.comm.membership import View
 from tailrace.comm.operations import Place, Rounds
 from tailrace.comm.reduction import copy
 from tailrace.comm.rounds import Party, Round
-from tailrace.comm.seat import Seat
 from tailrace.comm.shared import host_identity
 
 log = logging.getLogger(__name__)

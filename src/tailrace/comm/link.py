@@ -6,12 +6,12 @@ from collections import defaultdict
 
 import torch
 
-from tailrace.comm.fabric import Fabric
 from tailrace.comm.mapped import MappedMemory
 from tailrace.comm.rounds import NOTE_BYTES, Party, Pieces, Round, flattened
 from tailrace.comm.shared import SharedMemory
+from tailrace.comm.torch_transport import Fabric
 from tailrace.device import HOST, device_identity, is_host, maps_memory
-from tailrace.inherited import keep_in_forks
+from tailrace.system.fork_safety import keep_in_forks
 
 _HOST = torch.device(HOST.name)
 

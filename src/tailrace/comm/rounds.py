@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tailrace.comm.coordinator_client import Seat
 from tailrace.comm.errors import Broken
 from tailrace.comm.membership import Member
-from tailrace.comm.seat import Seat
 
 NOTE_BYTES = 256
 POLL_S = 0.05

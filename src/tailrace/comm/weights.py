@@ -19,10 +19,10 @@ from torch import Tensor
 
 from tailrace.comm import buckets
 from tailrace.comm.channel import Channel
+from tailrace.comm.coordinator_client import Seat
 from tailrace.comm.deltas import History, Update, as_change
 from tailrace.comm.errors import Evicted, RankLost
 from tailrace.comm.membership import Member
-from tailrace.comm.seat import Seat
 from tailrace.comm.shared import host_identity
 
 log = logging.getLogger(__name__)

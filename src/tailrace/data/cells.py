@@ -10,7 +10,7 @@ from uuid import UUID
 import msgspec
 
 from tailrace.data.read_json import loads
-from tailrace.values import MAX_DEPTH, TOO_DEEP, pack
+from tailrace.system.values import MAX_DEPTH, TOO_DEEP, pack
 
 _ENCODER = msgspec.json.Encoder(decimal_format="number")
 

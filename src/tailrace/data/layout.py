@@ -10,7 +10,7 @@ from tailrace.data.cells import as_json, as_nested, as_text, check_depth, is_bla
 from tailrace.data.messages import Message as Message
 from tailrace.data.messages import as_messages, ends_with_assistant
 from tailrace.data.rows import Row
-from tailrace.values import pack
+from tailrace.system.values import pack
 
 # The columns that are looked for when none is named. A run's config.yaml spells them out, so they need not exist.
 PROMPT, ANSWER = "prompt", "answer"

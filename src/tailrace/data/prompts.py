@@ -29,7 +29,7 @@ class Prompt(msgspec.Struct, frozen=True):
     tokens: list[int]  # rendered with the chat template and the generation prompt
     text: str  # the last user message, for showing to people
     data_source: str
-    ground_truth: Any  # these two are packed: `tailrace.values.unpack` gives them as they were stored
+    ground_truth: Any  # these two are packed: `tailrace.system.values.unpack` gives them as they were stored
     extra_info: dict[str, Any]
     messages: list[Message] = []  # these two are what `tokens` was rendered from
     tools: list[Any] | None = None

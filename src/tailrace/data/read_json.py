@@ -7,7 +7,7 @@ from itertools import chain
 from typing import Any
 
 from tailrace.data.rows import Row, TextRows
-from tailrace.values import TOO_DEEP
+from tailrace.system.values import TOO_DEEP
 
 
 def read_json(lines: Iterator[str]) -> TextRows:

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from tailrace.child import NO_PROGRESS_BARS, Child
 from tailrace.errors import InputError
+from tailrace.system.child import NO_PROGRESS_BARS, Child
 
 _DETAIL_LINES, _MESSAGE_LINES = 30, 8
 _STACK_S = 10.0  # a child's clock is behind by its start-up, and one that hangs with the GIL held never answers

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
-from tailrace.config import Settings
+from tailrace.config.settings import Settings
 from tailrace.device import HOST, choose_dtype, is_host, runs_triton
 from tailrace.doctor.devices import take_device
 from tailrace.doctor.examiners import Failure, Place
-from tailrace.kernels import build, host
+from tailrace.engine.builtin.engine import Engine, Request
+from tailrace.engine.sampler import Sampling
+from tailrace.kernels import build, cpu
 from tailrace.model.network import load_model
-from tailrace.rollout.engine import Engine, Request
-from tailrace.rollout.sampler import Sampling
 from tailrace.trainer.batches import Answer, Group
 from tailrace.trainer.policy import Policy
 from tailrace.trainer.step import Trainer
@@ -40,7 +40,7 @@ def kernels(place: Place) -> str:
     """To lack them is slow, but no fault."""
     if not is_host(device := take_device(place)):
         return "decoding by Triton, from recorded graphs" if runs_triton(device) else "torch's own"
-    if not host.serves(device):
+    if not cpu.serves(device):
         return "torch's own, which are slower: install g++ 10 or later"
     return f"compiled with {build.instructions().strip() or 'no special instructions'}"
 

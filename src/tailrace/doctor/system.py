@@ -11,8 +11,8 @@ from importlib import metadata
 from packaging.requirements import Requirement
 
 from tailrace.doctor.examiners import Failure, Place
-from tailrace.extras import install_command
-from tailrace.resources import free_memory, usable_cores, usable_memory
+from tailrace.system.extras import install_command
+from tailrace.system.resources import free_memory, usable_cores, usable_memory
 
 _FOR_DEVELOPERS = {"dev", "bench"}
 _SHARED_BYTES = 128 << 20  # twice what a container's /dev/shm has by default

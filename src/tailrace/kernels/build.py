@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from filelock import FileLock
 
-from tailrace.resources import cache_folders
+from tailrace.system.resources import cache_folders
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from tailrace.algorithms.divergences import bucketed
 from tailrace.device import is_host
-from tailrace.kernels import host
-from tailrace.kernels.host import matmul
+from tailrace.kernels import cpu
+from tailrace.kernels.cpu import matmul
 
 
 class Reading(NamedTuple):
@@ -108,9 +108,9 @@ class Head:
 
     def _errors(self, hidden: Tensor, targets: Tensor) -> tuple[Reading, Tensor]:
         """Also returns p - onehot(target), [N, vocabulary]."""
-        if host.serves(hidden.device):
+        if cpu.serves(hidden.device):
             error = matmul(hidden, self.weight.T)
-            logprobs, entropy = host.softmax_error_(error, targets, self.temperature)
+            logprobs, entropy = cpu.softmax_error_(error, targets, self.temperature)
         else:
             everything, target = self._logits(hidden).log_softmax(1), targets[:, None]
             error = everything.exp()

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from tailrace.config import LoraSettings
+from tailrace.config.settings import LoraSettings
 from tailrace.errors import InputError
-from tailrace.extras import require
 from tailrace.model.tensors import write_tensors
+from tailrace.system.extras import require
 
 
 def add_adapters(model: PreTrainedModel, settings: LoraSettings, seed: int = 0) -> Any:

@@ -9,9 +9,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
 from tailrace.device import is_host
 from tailrace.errors import InputError
-from tailrace.kernels import host
-from tailrace.model import compiled, layers
+from tailrace.kernels import cpu
 from tailrace.model.attention import IMPLEMENTATION, Layout
+from tailrace.model.fast import compiled, layers
 from tailrace.model.tensors import Reader
 
 
@@ -50,14 +50,14 @@ def hollow_model(folder: Path, dtype: torch.dtype) -> PreTrainedModel:
 
 def use_fast_layers(model: PreTrainedModel, device: torch.device) -> None:
     """The compiled ones where they serve, and otherwise those that are written in torch."""
-    config, windows, on_host = model.config, layer_windows(model), host.serves(device)
+    config, windows, on_host = model.config, layer_windows(model), cpu.serves(device)
     activation = getattr(config, "hidden_activation", None) or config.hidden_act
     for name, module in list(model.named_modules()):
         kind = type(module).__name__
         if kind.endswith("RMSNorm"):
             model.set_submodule(name, (compiled if on_host else layers).RMSNorm(module))
         elif kind.endswith("MLP"):
-            known = on_host and activation in host.ACTIVATIONS
+            known = on_host and activation in cpu.ACTIVATIONS
             model.set_submodule(name, compiled.GatedMLP(module, activation) if known else layers.GatedMLP(module))
         elif kind.endswith("Attention") and on_host:
             model.set_submodule(name, compiled.Attention(module, windows[module.layer_idx]))

@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from tailrace.kernels import host, varlen
-from tailrace.model.compiled import SpanAttention
+from tailrace.kernels import cpu, varlen
+from tailrace.model.fast.compiled import SpanAttention
 from tailrace.model.tiles import Tiles
 
 _Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]
@@ -49,11 +49,11 @@ class PackedLayout:
     def _plan(self, window: int | None, like: Tensor) -> _Attend:
         if varlen.serves(like):
             return varlen.Sequences(self._groups, window, like.device)
-        if not host.serves(like.device):
+        if not cpu.serves(like.device):
             return Tiles(self._groups, self._positions, window, like)
         table = []
         for prompt, *answers in self._groups:
             table.append([prompt.start, (answers or [prompt])[-1].stop, prompt.start, prompt.stop, 0])
             table += [[answer.start, answer.stop, answer.start, answer.stop, len(prompt)] for answer in answers]
-        spans = host.Spans(torch.tensor(table), torch.arange(self.size), self._positions)
+        spans = cpu.Spans(torch.tensor(table), torch.arange(self.size), self._positions)
         return lambda query, key, value, scale: SpanAttention.apply(query, key, value, spans, window, scale)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tailrace.device import is_host
 from tailrace.model.attention import as_bias, dense_attention, in_view
-from tailrace.model.recompute import recomputable
+from tailrace.model.fast.recompute import recomputable
 
 _SHORT = 128  # neighbouring sequences share a tile up to this many tokens, since each call has a fixed cost
 _LONG = 512  # an answer beyond this many tokens is worth a tile with no mask in memory

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from tailrace.config import GROUP_BASELINES, Settings
+from tailrace.config.settings import GROUP_BASELINES, Settings
 
 _STEPS = 50
 _BEHIND = 0.15  # the difference in idle shares from which one side counts as the slower

@@ -14,10 +14,10 @@ from prometheus_client import CollectorRegistry, Metric, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from tailrace.config import LogSettings
+from tailrace.config.settings import LogSettings
 from tailrace.errors import InputError
-from tailrace.extras import require
 from tailrace.observe.timeline import Timeline, Work
+from tailrace.system.extras import require
 
 log = logging.getLogger(__name__)
 

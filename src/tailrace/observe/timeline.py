@@ -9,7 +9,7 @@ from typing import Literal
 
 import msgspec
 
-from tailrace.disk import cut_to_whole_lines
+from tailrace.system.disk import cut_to_whole_lines
 
 Work = Literal["starting", "generating", "scoring", "training", "syncing", "saving", "idle"]
 State = Work | Literal["dead", "ended"]

@@ -4,7 +4,7 @@
 """
 
 from tailrace.queue.client import Client
-from tailrace.queue.default import (
+from tailrace.queue.compat.default import (
     address,
     close,
     get_client,
@@ -13,8 +13,7 @@ from tailrace.queue.default import (
     load_checkpoint,
     save_checkpoint,
 )
-from tailrace.queue.errors import LeaseLost, RowGone, RowLost
-from tailrace.queue.kv import (
+from tailrace.queue.compat.kv import (
     KVBatchMeta,
     async_kv_batch_get,
     async_kv_batch_get_by_meta,
@@ -29,7 +28,8 @@ from tailrace.queue.kv import (
     kv_list,
     kv_put,
 )
-from tailrace.queue.loader import StreamingDataLoader, StreamingDataset
+from tailrace.queue.compat.loader import StreamingDataLoader, StreamingDataset
+from tailrace.queue.errors import LeaseLost, RowGone, RowLost
 from tailrace.queue.meta import BatchMeta
 from tailrace.queue.samplers import (
     BaseSampler,

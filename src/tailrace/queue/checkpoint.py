@@ -21,11 +21,11 @@ import msgspec
 import numpy as np
 from filelock import FileLock
 
-from tailrace.disk import Damaged, make_durable, reading, require_format
 from tailrace.queue import messages
 from tailrace.queue.backends import BlocksMissing
 from tailrace.queue.layout import Block, Bytes, Size, Span
 from tailrace.queue.session import Session
+from tailrace.system.disk import Damaged, make_durable, reading, require_format
 
 FORMAT = 1
 _MANIFEST, _LOCK, _JOURNAL = "queue.json", "queue.lock", "queue.journal"

@@ -12,13 +12,13 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from tailrace.queue import checkpoint, messages
+from tailrace.queue.aio import cancellable, if_cancelled, twin
 from tailrace.queue.decoding import as_field, as_rows
 from tailrace.queue.encoding import Draft, encode, parsed
 from tailrace.queue.messages import Batch, Stats
 from tailrace.queue.meta import BatchMeta, from_reply, schema_of
 from tailrace.queue.pool import SILENCE_S
 from tailrace.queue.session import Session
-from tailrace.queue.twins import cancellable, if_cancelled, twin
 from tailrace.queue.values import pack_metadata, unpack_metadata
 
 TIMEOUT_S = 60.0

@@ -15,7 +15,7 @@ import numpy as np
 
 from tailrace.queue import messages
 from tailrace.queue.backends import open_backend
-from tailrace.queue.conf import read_conf
+from tailrace.queue.compat.conf import read_conf
 from tailrace.queue.control import snapshot
 from tailrace.queue.control.controller import Controller
 from tailrace.queue.control.space import Account, Stored

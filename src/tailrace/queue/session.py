@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from tailrace.queue import messages
+from tailrace.queue.aio import cancellable
 from tailrace.queue.backends import BlocksMissing, open_backend
 from tailrace.queue.decoding import Stored, gather
 from tailrace.queue.encoding import Draft
@@ -16,7 +17,6 @@ from tailrace.queue.layout import Block, Bytes, Piece
 from tailrace.queue.messages import Batch
 from tailrace.queue.pool import Line, Pool, parse_address
 from tailrace.queue.settings import Settings
-from tailrace.queue.twins import cancellable
 
 _PIECES = dict[str, list[Piece]]
 _RETRY_S = 0.05

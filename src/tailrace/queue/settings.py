@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ByteSize, ConfigDict, Field
 
-from tailrace.resources import usable_memory
+from tailrace.system.resources import usable_memory
 
 Port = Annotated[int, Field(ge=0, le=65535)]
 Amount = Annotated[ByteSize, Field(ge=0, le=2**46)]

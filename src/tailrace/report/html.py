@@ -10,9 +10,9 @@ import msgspec
 from plotly.offline import get_plotlyjs
 
 from tailrace.errors import InputError
-from tailrace.report.answers import MOST_BYTES, some_sheets
+from tailrace.report.responses import MOST_BYTES, some_sheets
 from tailrace.report.summary import summarise
-from tailrace.run.directory import RunDirectory
+from tailrace.rundir.directory import RunDirectory
 
 _PARTS = files(__package__) / "page"
 _SCRIPTS = ("text.js", "charts.js", "timeline.js", "answers.js", "main.js")

@@ -8,10 +8,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import msgspec
 
 from tailrace.errors import InputError
-from tailrace.report.answers import read_sheet, sheet_names
 from tailrace.report.html import render
+from tailrace.report.responses import read_sheet, sheet_names
 from tailrace.report.summary import summarise
-from tailrace.run.directory import RunDirectory
+from tailrace.rundir.directory import RunDirectory
 
 Reply = tuple[HTTPStatus, str, bytes]
 

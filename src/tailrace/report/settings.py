@@ -4,10 +4,10 @@ import json
 from dataclasses import dataclass
 from functools import reduce
 
-from tailrace.config import Settings
-from tailrace.config_io import describe, load_settings, public_settings, scrub
+from tailrace.config import describe, load_settings, public_settings, scrub
+from tailrace.config.settings import Settings
 from tailrace.errors import InputError
-from tailrace.run.directory import RunDirectory
+from tailrace.rundir.directory import RunDirectory
 
 
 @dataclass(frozen=True)

@@ -12,13 +12,13 @@ import msgspec
 
 from tailrace.errors import InputError
 from tailrace.observe.diagnosis import Finding, diagnose
-from tailrace.report.answers import sheet_names
 from tailrace.report.curves import Curve, curves
 from tailrace.report.lanes import Lane, lanes
+from tailrace.report.responses import sheet_names
 from tailrace.report.settings import RunSettings
-from tailrace.run.directory import RunDirectory
-from tailrace.run.ledger import Outcome
-from tailrace.run.resuming import listed
+from tailrace.rundir.directory import RunDirectory
+from tailrace.rundir.ledger import Outcome
+from tailrace.rundir.resuming import listed
 
 MOST_RUNS = 10
 

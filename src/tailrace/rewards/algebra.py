@@ -18,8 +18,8 @@ from contextlib import AbstractContextManager
 from functools import partial
 from multiprocessing.connection import Connection, Pipe
 
-from tailrace.child import Child
-from tailrace.user_code import LOAD_DEADLINE_S
+from tailrace.system.child import Child
+from tailrace.usercode import LOAD_DEADLINE_S
 
 TIME_LIMIT_S = 3.0
 _MEMORY_LIMIT = 2 * 2**30

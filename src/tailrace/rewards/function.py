@@ -10,8 +10,8 @@ from tailrace.errors import InputError
 from tailrace.rewards.builtin import SCORERS, by_source
 from tailrace.rewards.messages import Case, Score
 from tailrace.rewards.thoughts import StartsInThoughts
-from tailrace.user_code import find, wanted_arguments
-from tailrace.values import unpack
+from tailrace.system.values import unpack
+from tailrace.usercode import find, wanted_arguments
 
 RewardFunction = str | Callable[..., Any] | None
 ARGUMENTS = Case.__struct_fields__

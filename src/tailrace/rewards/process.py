@@ -11,12 +11,12 @@ from typing import Any
 import cloudpickle
 import msgspec
 
-from tailrace.child import Child
 from tailrace.errors import InputError
 from tailrace.rewards.function import RewardFunction
 from tailrace.rewards.messages import Clock, Loaded, Reply, Score
 from tailrace.rewards.worker import serve
-from tailrace.user_code import LOAD_DEADLINE_S
+from tailrace.system.child import Child
+from tailrace.usercode import LOAD_DEADLINE_S
 
 ASYNC_CASES = 64  # at once in one process
 ASYNC_GRACE_S = 1.0  # an event loop reports its own time-outs; one that is this late is blocked

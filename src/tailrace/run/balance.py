@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Iterable, Mapping
 
-from tailrace.config import Settings
+from tailrace.config.settings import Settings
 from tailrace.device import HOST, Kind
 from tailrace.observe.diagnosis import idle_shares
 

@@ -5,22 +5,22 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from tailrace.child import setting_up
-from tailrace.config import Settings
+from tailrace.config.settings import Settings
 from tailrace.data import Prompt, PromptSet
+from tailrace.engine.builtin.engine import check_fit
+from tailrace.engine.vllm.options import check_vllm
 from tailrace.errors import InputError
 from tailrace.model.files import fetch_model, load_tokenizer, on_hub, stop_tokens
 from tailrace.model.lora import check_adapters
 from tailrace.model.network import layer_windows, outline
 from tailrace.observe.loggers import check_loggers
 from tailrace.rewards import check_reward
-from tailrace.rollout.engine import check_fit
-from tailrace.rollout.vllm.options import check_vllm
 from tailrace.run.model_stamp import ModelStamp, samples
 from tailrace.run.plan import Plan
 from tailrace.run.prompts import choose_validation_prompts, open_prompts, open_template
+from tailrace.system.child import setting_up
 from tailrace.tools import ToolHost
-from tailrace.user_code.reading import Code, read_code
+from tailrace.usercode.reading import Code, read_code
 
 log = logging.getLogger(__name__)
 

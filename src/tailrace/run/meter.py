@@ -2,7 +2,7 @@
 
 import time
 
-from tailrace.run.crew import Crew
+from tailrace.run.fleet.monitor import Crew
 
 
 class Meter:

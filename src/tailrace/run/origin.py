@@ -4,13 +4,13 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from tailrace.config import Settings
+from tailrace.config.settings import Settings
 from tailrace.data import PromptSet, PromptStream
 from tailrace.errors import InputError, RunError
-from tailrace.run.checkpoints import Manifest
-from tailrace.run.directory import RunDirectory
 from tailrace.run.plan import Plan
-from tailrace.run.resuming import Experiment, SettingChange, check_changes, find_changes
+from tailrace.rundir.checkpoints import Manifest
+from tailrace.rundir.directory import RunDirectory
+from tailrace.rundir.resuming import Experiment, SettingChange, check_changes, find_changes
 
 
 @dataclass(frozen=True)

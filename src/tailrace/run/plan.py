@@ -4,9 +4,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tailrace.config import Settings
+from tailrace.config.settings import Settings
 from tailrace.run.model_stamp import ModelStamp
-from tailrace.user_code.snapshot import Snapshot
+from tailrace.usercode.snapshot import Snapshot
 
 if TYPE_CHECKING:
     from tailrace.data import Prompt

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from tailrace.config import Settings
+from tailrace.config.settings import Settings
 from tailrace.data import Prompt, PromptSet
 from tailrace.data.template import Template
 from tailrace.errors import InputError

@@ -21,12 +21,12 @@ import msgspec
 import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict
 
-from tailrace.config import Settings
+from tailrace.config.settings import Settings
 from tailrace.data import Prompt
 from tailrace.observe.samples import Sample
 from tailrace.queue import BatchMeta, Client, LeaseLost, RowGone, RowLost
-from tailrace.run import watchdog
 from tailrace.run.plan import role_sizes
+from tailrace.run.workers import watchdog
 from tailrace.trainer.batches import Answer, Group, hand_out
 
 log = logging.getLogger(__name__)

@@ -8,12 +8,12 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from tailrace.config_io import dump_settings
-from tailrace.run.checkpoints import Manifest
-from tailrace.run.directory import RunDirectory
+from tailrace.config import dump_settings
 from tailrace.run.messages import Command, Export, Keep, Save
 from tailrace.run.plan import Plan
 from tailrace.run.trainers import Trainers, Until
+from tailrace.rundir.checkpoints import Manifest
+from tailrace.rundir.directory import RunDirectory
 
 
 class Saver:

@@ -5,11 +5,11 @@ import shutil
 from rich.filesize import decimal
 from torch import nn
 
-from tailrace.config import LoraSettings
+from tailrace.config.settings import LoraSettings
 from tailrace.errors import InputError
 from tailrace.model.network import outline
-from tailrace.run.directory import RunDirectory
 from tailrace.run.plan import Plan
+from tailrace.rundir.directory import RunDirectory
 
 _FLOAT32, _BFLOAT16 = 4, 2
 

@@ -9,35 +9,35 @@ from functools import partial
 import pyarrow
 
 from tailrace.comm import Coordinator
-from tailrace.config import Settings
-from tailrace.config_io import public_settings, scrub
+from tailrace.config import public_settings, scrub
+from tailrace.config.settings import Settings
 from tailrace.data import PromptSet
 from tailrace.device import HOST
-from tailrace.disk import PATIENCE_S
 from tailrace.errors import RunError
 from tailrace.observe.diagnosis import diagnose
 from tailrace.observe.terminal import TerminalView
 from tailrace.observe.timeline import Timeline
 from tailrace.queue import Server
 from tailrace.queue.serving import allow_many_connections
-from tailrace.resources import release_freed_memory
 from tailrace.run.checks import check_input, identify
-from tailrace.run.crew import Crew
-from tailrace.run.directory import FORMAT, About, RunDirectory
-from tailrace.run.flow import Flow
+from tailrace.run.fleet.launcher import Launcher
+from tailrace.run.fleet.monitor import Crew
+from tailrace.run.fleet.placement import Placement
+from tailrace.run.fleet.pools import Post
+from tailrace.run.fleet.reconciler import Posts
 from tailrace.run.interrupt import Interrupt
-from tailrace.run.launcher import Launcher
 from tailrace.run.messages import Metrics, Validate
 from tailrace.run.origin import Origin, find_origin
-from tailrace.run.placement import Placement
+from tailrace.run.pipeline import Flow
 from tailrace.run.plan import Plan
-from tailrace.run.pools import Post
-from tailrace.run.resuming import listed
 from tailrace.run.rows import connect
 from tailrace.run.space import check_space
-from tailrace.run.staff import Posts
 from tailrace.run.supervisor import Supervisor
 from tailrace.run.trainers import StateLost
+from tailrace.rundir.directory import FORMAT, About, RunDirectory
+from tailrace.rundir.resuming import listed
+from tailrace.system.disk import PATIENCE_S
+from tailrace.system.resources import release_freed_memory
 
 log = logging.getLogger(__name__)
 

@@ -12,20 +12,20 @@ from tailrace.errors import Diverged, InputError, RunError
 from tailrace.observe.samples import Sample, step_metrics
 from tailrace.observe.terminal import TerminalView
 from tailrace.run.balance import Balance
-from tailrace.run.checkpoints import Manifest
-from tailrace.run.control import Answer, Snapshot, WorkerState
-from tailrace.run.crew import Crew, Stalled
-from tailrace.run.directory import RunDirectory
-from tailrace.run.flow import Flow
+from tailrace.run.fleet.monitor import Crew, Stalled
+from tailrace.run.fleet.placement import Placement
+from tailrace.run.fleet.reconciler import Posts, Staff
 from tailrace.run.interrupt import Interrupt
 from tailrace.run.messages import Train
 from tailrace.run.meter import Meter
-from tailrace.run.placement import Placement
+from tailrace.run.pipeline import Flow
 from tailrace.run.plan import Plan
 from tailrace.run.saving import Saver
-from tailrace.run.staff import Posts, Staff
 from tailrace.run.trainers import ShardedTrainers, StateLost, Trainers
 from tailrace.run.validation import Validation
+from tailrace.rundir.checkpoints import Manifest
+from tailrace.rundir.control import Answer, Snapshot, WorkerState
+from tailrace.rundir.directory import RunDirectory
 from tailrace.trainer.optimizer import learning_rate
 
 log = logging.getLogger(__name__)

@@ -6,10 +6,10 @@ from itertools import count
 from typing import Any
 
 from tailrace.errors import Diverged
-from tailrace.run.crew import Crew, Worker
+from tailrace.run.fleet.monitor import Crew, Worker
+from tailrace.run.fleet.pools import Post
 from tailrace.run.messages import JOINING, Admit, Command, Compare, Done, Metrics, Publish, Train
 from tailrace.run.plan import Plan
-from tailrace.run.pools import Post
 
 Until = Callable[[str, Callable[[], Any]], Any]
 

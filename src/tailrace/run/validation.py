@@ -6,9 +6,9 @@ A version's weights wait in a file, so that they outlast any worker, and the run
 from collections.abc import Iterable
 
 from tailrace.observe.terminal import TerminalView
-from tailrace.run.crew import Worker
-from tailrace.run.directory import RunDirectory
+from tailrace.run.fleet.monitor import Worker
 from tailrace.run.messages import Validate, Validated
+from tailrace.rundir.directory import RunDirectory
 
 _MOST_PENDING = 3
 

@@ -1,7 +1,7 @@
 """Tools and environments: reading a model's calls, and running the user's code in a process that can be killed."""
 
 from tailrace.tools.calls import read_calls
-from tailrace.tools.host import ToolHost, settled
 from tailrace.tools.messages import Call, Close, Outcome, Reset, Step, Task
+from tailrace.tools.pool import ToolHost, settled
 
 __all__ = ["Call", "Close", "Outcome", "Reset", "Step", "Task", "ToolHost", "read_calls", "settled"]

@@ -16,9 +16,9 @@ from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 
 from tailrace.errors import InputError
+from tailrace.system.values import unpack
 from tailrace.tools.messages import Outcome, Task
-from tailrace.user_code import wanted_arguments
-from tailrace.values import unpack
+from tailrace.usercode import wanted_arguments
 
 
 def argument_types(function: Callable[..., Any]) -> dict[str, Any]:

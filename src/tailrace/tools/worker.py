@@ -13,7 +13,7 @@ import msgspec
 from tailrace.errors import InputError
 from tailrace.tools.functions import Environment, Tool, argument_types
 from tailrace.tools.messages import Call, Close, Loaded, Outcome, Request, Reset, Step
-from tailrace.user_code import find, naming
+from tailrace.usercode import find, naming
 
 Code = str | Callable[..., Any]
 

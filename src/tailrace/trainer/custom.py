@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tailrace.errors import InputError
-from tailrace.user_code import find, naming, wanted_arguments
+from tailrace.usercode import find, naming, wanted_arguments
 
 
 class Custom:

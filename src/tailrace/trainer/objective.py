@@ -18,7 +18,7 @@ from torch import Tensor
 
 from tailrace.algorithms.divergences import jsd, kl, kl_with_sampled_tail, sampled_kl
 from tailrace.algorithms.losses import cispo_loss, gspo_loss, importance_weights, ppo_loss
-from tailrace.config import LOSSES, Settings
+from tailrace.config.settings import LOSSES, Settings
 from tailrace.errors import InputError
 from tailrace.model.head import Reading
 from tailrace.trainer.custom import Custom

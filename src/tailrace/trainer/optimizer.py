@@ -7,8 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from tailrace.config import TrainSettings
-from tailrace.model.compiled import sum_gradient_in
+from tailrace.config.settings import TrainSettings
+from tailrace.model.fast.compiled import sum_gradient_in
 from tailrace.trainer.peers import ALONE, WHOLE, Peers, Shards
 
 

@@ -10,12 +10,12 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from tailrace.config import Settings
+from tailrace.config.settings import Settings
 from tailrace.device import is_host
 from tailrace.model import lora
 from tailrace.model.export import write_model
+from tailrace.model.fast.layers import use_activation_checkpointing
 from tailrace.model.head import Head
-from tailrace.model.layers import use_activation_checkpointing
 from tailrace.model.tensors import Reader, write_tensors
 from tailrace.trainer.batches import Group, forward
 from tailrace.trainer.optimizer import Optimizer

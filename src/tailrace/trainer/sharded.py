@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
 
-from tailrace.config import Settings
+from tailrace.config.settings import Settings
 from tailrace.model import lora
 from tailrace.model.network import hollow_model, use_fast_layers
 from tailrace.model.tensors import Reader

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from tailrace.algorithms.losses import answer_weights, value_loss
-from tailrace.config import Settings
+from tailrace.config.settings import Settings
 from tailrace.errors import Diverged
+from tailrace.model.fast.recompute import keeping_recipes
 from tailrace.model.head import Reading
-from tailrace.model.recompute import keeping_recipes
+from tailrace.trainer.advantages import Credit
 from tailrace.trainer.batches import BLANK, Answer, Group, answers_of, forward, hand_out, mini_batches
-from tailrace.trainer.credit import Credit
 from tailrace.trainer.objective import Objective
 from tailrace.trainer.peers import ALONE, BUCKET, Peers, share_out
 from tailrace.trainer.policy import Policy

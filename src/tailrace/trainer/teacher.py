@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from tailrace.algorithms.divergences import bucketed, kl
-from tailrace.config import Settings
+from tailrace.config.settings import Settings
 from tailrace.model.head import chunks
 from tailrace.trainer.batches import Answer, Group, answers_of, forward, micro_batches
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from tailrace.config import Settings
-from tailrace.config_io import load_settings
-from tailrace.conflicts import ineffective, training_conflicts
+from tailrace.config import load_settings
+from tailrace.config.conflicts import ineffective, training_conflicts
+from tailrace.config.settings import Settings
 from tailrace.errors import InputError
 from tailrace.verl.algorithm import map_algorithm
 from tailrace.verl.command import read_command

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
-from tailrace.config_io import public_value
+from tailrace.config import public_value
 from tailrace.verl.command import Command
 from tailrace.verl.keys import CORRECTION, DEFAULTS, ENGINE_DEFAULTS, FUNCTION, ROLLOUT, current_name
 from tailrace.verl.notes import Note, Verdict, show

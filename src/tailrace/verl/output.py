@@ -10,8 +10,8 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.representer import RoundTripRepresenter
 
-from tailrace.config import PRESETS
-from tailrace.config_io import describe
+from tailrace.config import describe
+from tailrace.config.settings import PRESETS
 
 _DEFAULTS: dict[str, Any] = {
     key: list(field.default) if isinstance(field.default, tuple) else field.default for key, field in describe()

@@ -6,7 +6,7 @@ import multiprocessing
 import pytest
 
 import tailrace.queue as tq
-from tailrace.resources import RAY_FULL_PRIORITY
+from tailrace.system.resources import RAY_FULL_PRIORITY
 from tests.queue.common import kibibytes
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

@@ -5,9 +5,9 @@ import pkgutil
 from collections.abc import Sequence
 from typing import Protocol
 
-from tailrace.extras import install_command
 from tailrace.queue.layout import Block, Bytes, Span, Unit
 from tailrace.queue.settings import Settings
+from tailrace.system.extras import install_command
 
 _CLASSES = {"units": "units:UnitsBackend", "mooncake": "mooncake:MooncakeBackend", "ray": "ray:RayBackend"}
 _SLOWEST_BYTES_PER_S = 10e6

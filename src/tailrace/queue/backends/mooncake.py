@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 import numpy as np
 from mooncake.store import MooncakeDistributedStore, ReplicateConfig
 
-from tailrace.inherited import keep_in_forks
 from tailrace.queue.backends import BlocksMissing, forked, patience_s, refuse_fork
 from tailrace.queue.layout import Block, Bytes, Span, Unit, aligned
 from tailrace.queue.settings import Settings
+from tailrace.system.fork_safety import keep_in_forks
 
 T = TypeVar("T")
 

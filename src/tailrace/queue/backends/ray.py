@@ -15,11 +15,11 @@ import torch
 from ray.exceptions import ObjectStoreFullError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from tailrace.inherited import keep_in_forks
 from tailrace.queue.backends import BlocksMissing, patience_s, refuse_fork
 from tailrace.queue.layout import Block, Bytes, Span, Unit
 from tailrace.queue.settings import Settings
-from tailrace.resources import RAY_FULL_PRIORITY
+from tailrace.system.fork_safety import keep_in_forks
+from tailrace.system.resources import RAY_FULL_PRIORITY
 
 _NAMESPACE = "tailrace-queue"
 _INLINE_BYTES = 1 << 16  # less than this travels in the call itself

@@ -9,15 +9,15 @@ from multiprocessing.connection import wait
 
 from transformers import PreTrainedModel
 
-from tailrace.config import EvalSettings, RolloutSettings
+from tailrace.config.settings import EvalSettings, RolloutSettings
 from tailrace.device import is_host, spare_memory
+from tailrace.engine import memory
+from tailrace.engine.builtin.engine import Engine
+from tailrace.engine.interface import RolloutEngine
+from tailrace.engine.sampler import Sampling
+from tailrace.engine.vllm.engine import VllmEngine
 from tailrace.model.lora import add_adapters
 from tailrace.model.network import outline
-from tailrace.rollout import memory
-from tailrace.rollout.engine import Engine
-from tailrace.rollout.interface import RolloutEngine
-from tailrace.rollout.sampler import Sampling
-from tailrace.rollout.vllm.engine import VllmEngine
 from tailrace.run.plan import Plan
 from tailrace.run.workers.models import load_for, take_device
 

@@ -11,13 +11,13 @@ from functools import partial
 from itertools import count, takewhile
 from typing import Any
 
-from tailrace.config import Settings
+from tailrace.config.settings import Settings
 from tailrace.data import Prompt
 from tailrace.data.decoder import TAIL_TOKENS, Decoder
 from tailrace.data.layout import Message
+from tailrace.engine.interface import Answer, Request, RolloutEngine
 from tailrace.observe.samples import Episode
 from tailrace.rewards.thoughts import StartsInThoughts, after_thoughts, opens_thoughts
-from tailrace.rollout.interface import Answer, Request, RolloutEngine
 from tailrace.run.prompts import open_template
 from tailrace.run.workers.replies import Event, Replies
 from tailrace.tools import Call, Close, Outcome, Reset, Step, Task, ToolHost, read_calls, settled

@@ -10,9 +10,9 @@ import torch
 
 from tailrace.data import Prompt
 from tailrace.data.decoder import Decoder
+from tailrace.engine.interface import Answer
 from tailrace.observe.samples import Episode, Sample, SampleAnswer
 from tailrace.rewards.thoughts import opens_thoughts
-from tailrace.rollout.interface import Answer
 
 Value = TypeVar("Value")
 

@@ -5,18 +5,18 @@ from collections.abc import Callable
 from itertools import count
 from typing import Generic, TypeVar
 
-from tailrace.config import EvalSettings, RolloutSettings
+from tailrace.config.settings import EvalSettings, RolloutSettings
 from tailrace.data import Prompt
 from tailrace.data.decoder import Decoder
+from tailrace.engine.interface import Answer, Request
 from tailrace.model.files import load_tokenizer, stop_tokens
-from tailrace.resources import release_freed_memory
-from tailrace.rollout.interface import Answer, Request
 from tailrace.run.plan import Plan
 from tailrace.run.prompts import open_template
 from tailrace.run.workers.engines import start_engine
 from tailrace.run.workers.episodes import Episodes
 from tailrace.run.workers.generated import Generated
 from tailrace.run.workers.replies import Event
+from tailrace.system.resources import release_freed_memory
 
 __all__ = ["Generated", "Generation"]
 

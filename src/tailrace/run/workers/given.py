@@ -5,14 +5,14 @@ from collections.abc import Collection
 from tailrace.data import Prompt
 from tailrace.data.decoder import Decoder
 from tailrace.data.template import Template
+from tailrace.engine.interface import Answer
 from tailrace.model.files import load_tokenizer, stop_tokens
 from tailrace.rewards.thoughts import opens_thoughts
-from tailrace.rollout.interface import Answer
-from tailrace.run.link import Link
 from tailrace.run.plan import Plan
 from tailrace.run.prompts import open_template
 from tailrace.run.rows import Job, Leases, connect, route
 from tailrace.run.workers.generated import Generated
+from tailrace.run.workers.link import Link
 
 
 class GivenResponses:

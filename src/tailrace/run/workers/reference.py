@@ -1,8 +1,8 @@
 """The reference worker: a teacher whose model is the one that the run began with."""
 
-from tailrace.run.link import Link
 from tailrace.run.plan import Plan
 from tailrace.run.rows import ANSWERS, Leases, connect
+from tailrace.run.workers.link import Link
 from tailrace.run.workers.models import load_teacher
 from tailrace.run.workers.teacher import follow
 

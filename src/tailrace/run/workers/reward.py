@@ -4,12 +4,12 @@ from concurrent.futures import Future
 from queue import SimpleQueue
 
 from tailrace.algorithms.advantages import overlong_penalty
-from tailrace.config import Settings
+from tailrace.config.settings import Settings
 from tailrace.observe.samples import Sample, renamed_extras
 from tailrace.rewards import Score
-from tailrace.run.link import Link
 from tailrace.run.plan import Plan
 from tailrace.run.rows import Job, Leases, Row, connect
+from tailrace.run.workers.link import Link
 from tailrace.run.workers.scoring import Scoring, fill_in
 
 

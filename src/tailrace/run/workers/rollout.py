@@ -7,18 +7,17 @@ from functools import partial
 from itertools import count
 from queue import SimpleQueue
 
+from tailrace.engine.interface import RolloutEngine
 from tailrace.model.files import weight_files
-from tailrace.resources import release_freed_memory
-from tailrace.rollout.interface import RolloutEngine
-from tailrace.run import watchdog
-from tailrace.run.link import Link
 from tailrace.run.messages import DRAINED
 from tailrace.run.plan import Plan
 from tailrace.run.rows import Job, Leases, Row, connect, route
-from tailrace.run.workers import given
+from tailrace.run.workers import given, watchdog
 from tailrace.run.workers.generation import Generated, Generation
-from tailrace.run.workers.pieces import Receiver
+from tailrace.run.workers.link import Link
 from tailrace.run.workers.replies import Event
+from tailrace.run.workers.weight_receiver import Receiver
+from tailrace.system.resources import release_freed_memory
 
 _SLOWEST_SYNC = 100e6  # bytes a second
 

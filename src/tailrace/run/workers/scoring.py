@@ -4,8 +4,8 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
-from tailrace.config import Settings
-from tailrace.config_io import scrub
+from tailrace.config import scrub
+from tailrace.config.settings import Settings
 from tailrace.observe.samples import Sample, SampleAnswer
 from tailrace.rewards import Case, Score, ScoringPool
 

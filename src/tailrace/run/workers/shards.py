@@ -16,8 +16,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from tailrace import comm
 from tailrace.comm.messages import parse_address
 from tailrace.device import KINDS, loopback_environment
-from tailrace.run import watchdog
 from tailrace.run.plan import Plan
+from tailrace.run.workers import watchdog
 from tailrace.run.workers.models import take_device
 from tailrace.trainer.peers import Shards
 from tailrace.trainer.sharded import ShardedPolicy

@@ -4,9 +4,9 @@ import contextlib
 import time
 
 from tailrace.queue import StorageUnit
-from tailrace.run import watchdog
-from tailrace.run.link import Link
 from tailrace.run.plan import Plan
+from tailrace.run.workers import watchdog
+from tailrace.run.workers.link import Link
 
 
 def work(plan: Plan, rank: int, link: Link) -> None:

@@ -3,9 +3,9 @@
 from queue import SimpleQueue
 
 from tailrace.observe.samples import Sample
-from tailrace.run.link import Link
 from tailrace.run.plan import Plan
 from tailrace.run.rows import ANSWERS, Leases, Row, as_group, connect, route_field, teacher_fields
+from tailrace.run.workers.link import Link
 from tailrace.run.workers.models import load_teacher
 from tailrace.trainer.teacher import Teacher
 

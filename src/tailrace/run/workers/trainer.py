@@ -10,20 +10,19 @@ import torch
 
 from tailrace import comm
 from tailrace.comm.group import Ranks
-from tailrace.config import Settings
+from tailrace.config.settings import Settings
 from tailrace.errors import InputError, RunError
 from tailrace.model.network import load_model
 from tailrace.observe.samples import Sample
 from tailrace.queue import BatchMeta, Client, RowLost
-from tailrace.resources import release_freed_memory
-from tailrace.run import watchdog
-from tailrace.run.link import Link
 from tailrace.run.messages import JOINING, Admit, Compare, Done, Export, Keep, Publish, Save, Train
 from tailrace.run.plan import TRAINERS, WEIGHTS, Plan
 from tailrace.run.rows import PARTITION, Row, as_group, connect, read_rows_patiently, token_fields
-from tailrace.run.workers import writing
+from tailrace.run.workers import watchdog, writing
+from tailrace.run.workers.link import Link
 from tailrace.run.workers.models import take_device
 from tailrace.run.workers.replicas import checksum, heal
+from tailrace.system.resources import release_freed_memory
 from tailrace.trainer.batches import Group
 from tailrace.trainer.peers import Shards
 from tailrace.trainer.policy import Policy

@@ -7,17 +7,17 @@ from queue import SimpleQueue
 from safetensors.torch import load_file
 from transformers import PreTrainedModel
 
-from tailrace.config import Settings
+from tailrace.config.settings import Settings
 from tailrace.data import Prompt
+from tailrace.engine.builtin.engine import Engine
 from tailrace.model.weights import prepare_swap
 from tailrace.observe.samples import validation_metrics
-from tailrace.rollout.engine import Engine
-from tailrace.run.link import Link
 from tailrace.run.messages import Validate, Validated
 from tailrace.run.plan import Plan
 from tailrace.run.rows import as_group
 from tailrace.run.workers.engines import load_policy
 from tailrace.run.workers.generation import Generated, Generation
+from tailrace.run.workers.link import Link
 from tailrace.run.workers.models import load_teacher
 from tailrace.run.workers.replies import Event
 from tailrace.run.workers.scoring import Scoring, fill_in

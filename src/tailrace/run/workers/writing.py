@@ -11,8 +11,8 @@ from typing import ParamSpec
 
 from safetensors import SafetensorError
 
-from tailrace.disk import checksum, make_durable
 from tailrace.run.messages import Done
+from tailrace.system.disk import checksum, make_durable
 from tailrace.trainer.policy import Policy
 
 P = ParamSpec("P")

@@ -1,0 +1,94 @@
+"""Settings that are each valid, and make no sense together. Every message names both sides."""
+
+from collections.abc import Iterator
+
+from tailrace.config.settings import GROUP_BASELINES, Settings
+
+
+def in_training(settings: Settings) -> list[str]:
+    return [*_run(settings), *_algorithm(settings), *_distillation(settings), *_answers(settings)]
+
+
+def in_evaluation(settings: Settings) -> list[str]:
+    unset = ["data.val is not set: name a file of prompts, as in data.val=test.jsonl"]
+    return [*([] if settings.data.val else unset), *_answers(settings)]
+
+
+def _run(settings: Settings) -> Iterator[str]:
+    train = settings.train
+    if not settings.data.train:
+        yield "data.train is not set: name a file of prompts, as in data.train=prompts.jsonl"
+    if train.steps is None and train.epochs is None:
+        yield "train.steps and train.epochs are both null: set one, or the run would never end"
+    if train.publish_every > settings.max_staleness + 1:
+        yield (
+            f"train.publish_every={train.publish_every} makes tokens up to {train.publish_every - 1} versions "
+            f"old, but max_staleness is {settings.max_staleness}: raise max_staleness or publish more often"
+        )
+    if train.workers % train.shards:
+        yield f"train.workers={train.workers} is not a multiple of train.shards={train.shards}, which hold one model"
+    if train.mini_batches > train.groups_per_step:
+        yield (
+            f"train.mini_batches={train.mini_batches} is more than train.groups_per_step={train.groups_per_step}, "
+            "and a mini-batch needs at least one group"
+        )
+
+
+def _algorithm(settings: Settings) -> Iterator[str]:
+    algorithm, rollout = settings.algorithm, settings.rollout
+    preset = f"(algorithm.name={algorithm.name})"
+    if rollout.group_size == 1 and settings.policy_coef and algorithm.advantage in GROUP_BASELINES:
+        yield (
+            f"rollout.group_size is 1, but algorithm.advantage={algorithm.advantage} {preset} compares the answers of "
+            "a group with each other: use at least 2"
+        )
+    if algorithm.filter_groups and (rollout.group_size == 1 or not settings.rewarded):
+        other = "rollout.group_size is 1" if settings.rewarded else "reward.function is none"
+        yield f"algorithm.filter_groups {preset} keeps the groups whose rewards differ, but {other}"
+    if (algorithm.overlong_buffer or 0) > rollout.max_response_tokens:
+        yield (
+            f"algorithm.overlong_buffer={algorithm.overlong_buffer} is above rollout.max_response_tokens="
+            f"{rollout.max_response_tokens}: the buffer is the last part of that limit"
+        )
+    if algorithm.overlong_buffer and not algorithm.overlong_penalty:
+        yield f"algorithm.overlong_buffer={algorithm.overlong_buffer} does nothing: algorithm.overlong_penalty is 0"
+    if algorithm.kl_reward_coef and not settings.policy_coef:
+        other = "distill.task_coef is 0" if settings.rewarded else "reward.function is none"
+        yield f"algorithm.kl_reward_coef changes the rewards, but {other}: use algorithm.kl_coef"
+
+
+def _distillation(settings: Settings) -> Iterator[str]:
+    distill = settings.distill
+    if distill.response_key is None:
+        return
+    given = f"distill.response_key={distill.response_key} trains on answers from the data"
+    if not distill.teacher:
+        yield f"{given}, but distill.teacher is not set"
+        return
+    if settings.policy_coef:
+        yield f"{given}, and a reward needs the student's own: set reward.function=none or distill.task_coef=0"
+    if not distill.uses_top_k:
+        yield f"{given}, but distill.loss={distill.loss} needs the student's own: use reverse_kl, forward_kl or jsd"
+    if settings.algorithm.kl_coef:
+        yield f"{given}, but algorithm.kl_coef is estimated from the student's own"
+    if settings.multi_turn:
+        yield f"{given}, in which tools.functions and tools.environment would never be called"
+    if settings.algorithm.filter_groups:
+        yield f"{given}, which algorithm.filter_groups would discard when they are all right"
+
+
+def _answers(settings: Settings) -> Iterator[str]:
+    if not settings.rewarded and not settings.distill.teacher:
+        yield "reward.function is none and distill.teacher is not set, so nothing says what a good answer is"
+    rollout = settings.rollout
+    if rollout.engine != "vllm" and (rollout.vllm or rollout.tensor_parallel > 1):
+        yield f"rollout.{'vllm' if rollout.vllm else 'tensor_parallel'} needs rollout.engine=vllm"
+    if settings.tools.functions and settings.tools.max_turns == 1:
+        yield "tools.max_turns is 1, which leaves no turn in which to read what tools.functions return"
+    if settings.reward.kwargs and settings.reward.function is None and settings.tools.environment:
+        yield "reward.kwargs does nothing: reward.function is not set, so tools.environment gives the rewards"
+    if settings.eval.group_size > 1 and not settings.eval.temperature and not settings.tools.environment:
+        yield (
+            f"eval.group_size={settings.eval.group_size} asks for several answers, but eval.temperature is 0, "
+            "so they would all be the same"
+        )

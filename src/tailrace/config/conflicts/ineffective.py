@@ -1,0 +1,171 @@
+"""Settings that were chosen and can have no effect, so that the run would not be the one that the user believes.
+
+Three kinds are let through, because they mislead nobody:
+
+- A value that is the default or the preset's, or that comes from a run's config.yaml.
+- A leftover of a feature that was switched off on purpose, as in `recipe.yaml lora.rank=0`.
+- A limit that is never reached, such as `reward.timeout_s` with no reward. These have no rule here.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from operator import attrgetter
+
+from tailrace.config.settings import ADVANTAGES, LOSSES, PRESETS, DistillSettings, EvalSettings, Settings, ToolSettings
+
+_NO_TEACHER = [name for name in DistillSettings.model_fields if name not in ("teacher", "response_key")]
+_NO_TOOLS = [name for name in ToolSettings.model_fields if name not in ("functions", "environment")]
+_CLIPS = ["clip_low", "clip_high", "clip_dual"]
+_GAE = ["gae_lambda", "value_coef", "value_clip", "value_lr_factor"]
+_SAMPLING = ["temperature", "top_k", "top_p"]
+
+
+@dataclass(frozen=True)
+class Unused:
+    """Settings of one section that this run never reads."""
+
+    section: str
+    names: Iterable[str]
+    reason: str
+    choices: tuple[str, ...] = ()
+    """The keys that choose something else in their place. A later source that gives one leaves the settings over."""
+    switches: tuple[str, ...] = ()
+    """The keys that switch their feature off. These do so from the same source too."""
+    even_defaults: bool = False
+    """Whether naming one at all shows that the user counts on the feature."""
+
+
+def in_training(settings: Settings) -> dict[str, str]:
+    """Return a message for each such setting, by its key."""
+    rules = [*_features(settings), *_policy(settings), *_algorithm(settings), *_distillation(settings)]
+    return _misleading(settings, [*rules, *_scoring(settings)]) | _own_loss(settings)
+
+
+def in_evaluation(settings: Settings) -> dict[str, str]:
+    """Return the same for `tailrace eval`, which takes a training run's settings and ignores most of them."""
+    rules = list(_scoring(settings))
+    for_training = any(key.startswith(("data.train", "train.", "algorithm.")) for key in settings.origins.layers)
+    for_evaluation = any(key.startswith("eval.") for key in settings.origins.layers)
+    if not (for_training or for_evaluation or settings.distill.teacher):
+        rules.append(Unused("rollout", _SAMPLING, "evaluation samples by eval.temperature, eval.top_k and eval.top_p"))
+    return _misleading(settings, rules)
+
+
+def _features(settings: Settings) -> Iterator[Unused]:
+    if not settings.lora.rank:
+        yield Unused("lora", ["alpha", "targets"], "lora.rank is not set", switches=("lora.rank",), even_defaults=True)
+    if not settings.data.val:
+        yield Unused("eval", EvalSettings.model_fields, "data.val is not set", switches=("data.val",))
+    if settings.train.lr_schedule == "constant":
+        yield Unused("train", ["min_lr_ratio"], "train.lr_schedule is constant", switches=("train.lr_schedule",))
+    if not settings.log.prometheus_port:
+        reason = "log.prometheus_port is not set"
+        yield Unused("log", ["prometheus_host"], reason, switches=("log.prometheus_port",))
+
+
+def _scoring(settings: Settings) -> Iterator[Unused]:
+    if not settings.rewarded:
+        yield Unused("reward", ["kwargs", "missing"], "reward.function is none", choices=("reward.function",))
+    if not settings.multi_turn:
+        reason = "neither tools.functions nor tools.environment is set"
+        yield Unused("tools", _NO_TOOLS, reason, switches=("tools.functions", "tools.environment"))
+    if not settings.eval.temperature:
+        reason = "eval.temperature is 0, which is greedy"
+        yield Unused("eval", ["top_k", "top_p"], reason, switches=("eval.temperature",))
+
+
+def _policy(settings: Settings) -> Iterator[Unused]:
+    if settings.policy_coef:
+        return
+    names = ["advantage", "loss", *_CLIPS, "gamma", *_GAE, "overlong_penalty", "overlong_buffer"]
+    if settings.distill.loss != "k1":  # which is trained as a policy loss
+        names += ["correction", "correction_cap"]
+    if PRESETS[settings.algorithm.name].keys() <= set(names):
+        names.append("name")
+    cause = "distill.task_coef is 0" if settings.rewarded else "reward.function is none"
+    reason = f"{cause}, so there is no policy loss"
+    yield Unused("algorithm", names, reason, choices=("reward.function",), switches=("distill.task_coef",))
+
+
+def _algorithm(settings: Settings) -> Iterator[Unused]:
+    algorithm = settings.algorithm
+    if not settings.has_reference:
+        switches = ("algorithm.kl_coef", "algorithm.kl_reward_coef")
+        yield Unused("algorithm", ["kl_estimator"], "algorithm.kl_coef is 0", switches=switches)
+    if algorithm.correction not in ("token", "sequence"):
+        reason = f"algorithm.correction is {algorithm.correction}, which has no weights"
+        yield Unused("algorithm", ["correction_cap"], reason, choices=("algorithm.correction", "algorithm.name"))
+    if not settings.policy_coef:
+        return
+    by_loss = ("algorithm.loss", "algorithm.name")
+    if algorithm.loss not in LOSSES:
+        yield Unused("algorithm", _CLIPS, "algorithm.loss is your own, and is not clipped for you", choices=by_loss)
+    elif algorithm.loss != "ppo":
+        yield Unused("algorithm", ["clip_dual"], f"algorithm.loss is {algorithm.loss}, and not ppo", choices=by_loss)
+    advantage = algorithm.advantage if algorithm.advantage in ADVANTAGES else "your own"
+    by_advantage = ("algorithm.advantage", "algorithm.name")
+    if advantage != "gae":
+        yield Unused("algorithm", _GAE, f"algorithm.advantage is {advantage}, and not gae", choices=by_advantage)
+    if advantage not in ("gae", "reinforce_plus_plus"):
+        reason = f"algorithm.advantage is {advantage}, and only gae and reinforce_plus_plus discount"
+        yield Unused("algorithm", ["gamma"], reason, choices=by_advantage)
+
+
+def _distillation(settings: Settings) -> Iterator[Unused]:
+    distill = settings.distill
+    if not distill.teacher:
+        reason = "distill.teacher is not set"
+        yield Unused("distill", _NO_TEACHER, reason, switches=("distill.teacher",), even_defaults=True)
+        return
+    if not distill.uses_top_k:
+        reason = f"distill.loss is {distill.loss}, which reads the sampled token alone"
+        yield Unused("distill", ["top_k"], reason, choices=("distill.loss",))
+    if distill.loss != "jsd":
+        yield Unused("distill", ["jsd_beta"], f"distill.loss is {distill.loss}, and not jsd", choices=("distill.loss",))
+    if distill.task_coef and not settings.rewarded:
+        yield Unused("distill", ["task_coef"], "reward.function is none", choices=("reward.function",))
+    if distill.response_key is not None:
+        reason = "distill.response_key takes the responses from the data"
+        yield Unused("rollout", ["top_k", "top_p"], reason, choices=("distill.response_key",))
+
+
+def _own_loss(settings: Settings) -> dict[str, str]:
+    """Refuse it wherever it came from, since beside responses from the data it reads as supervised training."""
+    column, key = settings.distill.response_key, "algorithm.loss"
+    recorded = {key, "distill.response_key"} <= settings.origins.recorded
+    if column is None or settings.algorithm.loss in LOSSES or recorded:
+        return {}
+    return {
+        key: f"{key} does nothing, since it is a policy loss, and with distill.response_key={column} only distill.loss "
+        "trains on the responses"
+    }
+
+
+def _misleading(settings: Settings, rules: Iterable[Unused]) -> dict[str, str]:
+    messages: dict[str, str] = {}
+    for rule in rules:
+        for key in (f"{rule.section}.{name}" for name in rule.names):
+            if _counts_on(settings, key, rule) and not _left_over(settings, key, rule):
+                messages.setdefault(key, f"{key} does nothing, since {rule.reason}")
+    return messages
+
+
+def _counts_on(settings: Settings, key: str, rule: Unused) -> bool:
+    if key not in settings.origins.layers or key in settings.origins.recorded:
+        return False
+    read = attrgetter(key)
+    if key == "algorithm.name":
+        return bool(read(settings) != read(Settings()))
+    return rule.even_defaults or read(settings) not in (read(Settings()), read(_preset(settings.algorithm.name)))
+
+
+def _left_over(settings: Settings, key: str, rule: Unused) -> bool:
+    layers = settings.origins.layers
+    replaced = any(layers.get(choice, -1) > layers[key] for choice in rule.choices)
+    return replaced or any(layers.get(switch, -1) >= layers[key] for switch in rule.switches)
+
+
+@cache
+def _preset(name: str) -> Settings:
+    return Settings.model_validate({"algorithm": {"name": name}})

@@ -1,0 +1,113 @@
+"""Keeping the secrets among the settings out of what other people see.
+
+A name does not tell whether its value is a secret. So under `reward.kwargs`, where credentials go, a value is hidden
+unless it is plainly harmless. In the other free-form mappings, it is hidden if its name or its shape is a secret's.
+An address loses its password and its query wherever it is.
+"""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+from urllib.parse import quote, quote_plus, unquote
+
+from tailrace.config.record import plain_settings
+from tailrace.config.settings import Settings
+
+HIDDEN = "<hidden>"
+
+_HIDDEN_BY_DEFAULT = "reward.kwargs."
+_FREE_FORM = (_HIDDEN_BY_DEFAULT, "rollout.vllm.", "data.template_options.")
+_SECRET_NAME = re.compile(
+    r"secret|passw|passphrase|passcode|credential|authoriz|bearer|cookie"
+    r"|(keys?|(?<!.os_)(?<!pad_)token|auth)(?![a-z])|(?<![a-z])(pass|pwd?|pin|otp|creds?|login|headers?)(?![a-z])",
+    re.IGNORECASE,
+)
+_PLAIN_WORD = re.compile(r"[a-z_]{0,12}")
+_KEY_SHAPE = re.compile(r"(Bearer |Basic )?[\w+/=.-]*[A-Za-z0-9]{16}[\w+/=.-]*")
+_IN_ADDRESS = re.compile(r"://(?P<user>[^\s/]+)@|(?<=\?)(?P<query>[^\s=?]+=\S+)")
+_HOST = re.compile(r"://(?:[^\s/]+@)?([^\s/:?]+)")
+_LONGEST_PLAIN_INTEGER = 7  # digits
+_SHORTEST_SCRUBBED = 4  # characters; anything shorter turns up in every text by chance
+_SHORTEST_PIECE = 8
+
+
+def public_settings(settings: Settings) -> dict[str, Any]:
+    """Return the nested plain settings with their secrets hidden. They still load as settings."""
+    public: dict[str, Any] = public_value("", plain_settings(settings))
+    return public
+
+
+def public_value(key: str, value: Any) -> Any:
+    """Return one setting's plain value with its secrets hidden."""
+    return _map_values(_public_scalar, value, key)
+
+
+def scrub(text: str, settings: Settings) -> str:
+    """Replace each hidden value in a message or a traceback with its setting's name, as `<reward.kwargs.api_key>`."""
+    keys: dict[str, str] = {}
+
+    def collect(key: str, value: Any) -> None:
+        for secret in _secrets_in(key, value):
+            if len(secret) >= _SHORTEST_SCRUBBED:
+                keys.update(dict.fromkeys(_spellings(secret), key))
+
+    _map_values(collect, plain_settings(settings))
+    if not keys:
+        return text
+    longest_first = sorted(keys, key=len, reverse=True)
+    return re.sub("|".join(map(re.escape, longest_first)), lambda found: f"<{keys[found[0]]}>", text)
+
+
+def _map_values(change: Callable[[str, Any], Any], node: Any, key: str = "") -> Any:
+    if isinstance(node, dict):
+        return {name: _map_values(change, value, f"{key}.{name}" if key else name) for name, value in node.items()}
+    if isinstance(node, list):
+        return [_map_values(change, value, key) for value in node]
+    return change(key, node)
+
+
+def _public_scalar(key: str, value: Any) -> Any:
+    if _is_hidden(key, value):
+        return HIDDEN
+    for secret in _in_addresses(value):
+        value = value.replace(secret, HIDDEN)
+    return value
+
+
+def _is_hidden(key: str, value: Any) -> bool:
+    if not key.startswith(_FREE_FORM) or value is None or isinstance(value, bool):
+        return False
+    if _SECRET_NAME.search(key):
+        return True
+    if not key.startswith(_HIDDEN_BY_DEFAULT):
+        return isinstance(value, str) and bool(_KEY_SHAPE.fullmatch(value))
+    if isinstance(value, str):
+        return not _PLAIN_WORD.fullmatch(value)
+    return isinstance(value, int) and len(str(abs(value))) > _LONGEST_PLAIN_INTEGER
+
+
+def _in_addresses(value: Any) -> list[str]:
+    if not isinstance(value, str) or "://" not in value:
+        return []
+    return [found["user"] or found["query"] for found in _IN_ADDRESS.finditer(value)]
+
+
+def _secrets_in(key: str, value: Any) -> Iterator[str]:
+    """Yield the whole, and the parts that a message may quote alone, such as the token of `Bearer TOKEN`."""
+    in_addresses = _in_addresses(value)
+    yield from (secret.partition(":")[2] for secret in in_addresses)  # a password, however plain
+    for secret in [str(value), *in_addresses] if _is_hidden(key, value) else in_addresses:
+        yield secret
+        hosts = _HOST.findall(secret)
+        for piece in re.split(r"""[\s:/@?&=,;"']+""", secret):
+            is_prose = piece.strip(".!()").isalpha() and len(piece) < 16 and not _SECRET_NAME.search(key)
+            if len(piece) >= _SHORTEST_PIECE and not is_prose and piece not in hosts:
+                yield piece
+
+
+def _spellings(secret: str) -> set[str]:
+    """Return the text as it is, and as Python, JSON and addresses escape it."""
+    encoded = secret.encode(errors="replace")
+    escaped = (repr(secret)[1:-1], repr(encoded)[2:-1], json.dumps(secret)[1:-1])
+    return {secret, *escaped, quote(encoded), quote_plus(encoded), unquote(secret)}

@@ -1,0 +1,68 @@
+"""Decode steps as graphs that are recorded once for each size. All that differs between steps is in fixed tensors."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from tailrace.device import runs_triton
+from tailrace.engine.builtin.cache import Paged, key_runs
+from tailrace.engine.builtin.scheduler import Sequence, Window
+from tailrace.kernels.capture import Recorder
+from tailrace.model.network import hidden_states
+
+
+class Graphs:
+    """It is also the layout of the step that is being recorded."""
+
+    @staticmethod
+    def suit(model: PreTrainedModel) -> bool:
+        """A mixture's kernels depend on which experts the tokens choose."""
+        return runs_triton(model.device) and not any(hasattr(layer.mlp, "experts") for layer in model.model.layers)
+
+    def __init__(
+        self, model: PreTrainedModel, cache: list[Tensor], capacities: Mapping[Window, int], max_running: int
+    ) -> None:
+        self._model, self._cache, self._most = model, cache, max_running
+        numbers = partial(torch.zeros, dtype=torch.long, device=model.device)
+        self._tokens, self._positions = numbers(max_running), numbers(max_running)
+        # For each window: the slots that the step writes, and what `Paged` takes.
+        self._plans = {
+            window: (numbers(max_running), numbers(max_running, 2, 3), numbers(capacity))
+            for window, capacity in capacities.items()
+        }
+        self._hidden = cache[0].new_empty(max_running, model.config.hidden_size)
+        self._recorder, self._replays = Recorder(), dict[int, Callable[[], None]]()
+        self.size = 0
+
+    def hidden_states(self, answers: list[Sequence]) -> Tensor:
+        """Of each answer's latest token. They last until the next call."""
+        self.size = min(self._most, max(8, 1 << (len(answers) - 1).bit_length()))
+        rows = np.minimum(np.arange(self.size), len(answers) - 1)  # the spare ones repeat the last, and write the same
+        _fill(self._tokens, np.array([answer.tokens[answer.computed - 1] for answer in answers])[rows])
+        _fill(self._positions, np.array([answer.latest(1).start for answer in answers])[rows])
+        for window, (written, runs, slots) in self._plans.items():
+            own_runs, own_slots = key_runs(answers, window)
+            _fill(written, np.array([answer.slots[window][-1] for answer in answers])[rows])
+            _fill(runs, own_runs[rows])
+            _fill(slots, own_slots)
+        if self.size not in self._replays:
+            self._replays[self.size] = self._recorder.record(self._compute)
+        self._replays[self.size]()
+        return self._hidden[: len(answers)]
+
+    def _compute(self) -> None:
+        tokens, positions = self._tokens[: self.size], self._positions[: self.size]
+        self._hidden[: self.size] = hidden_states(self._model, tokens, positions, self)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: int, window: Window, scale: float) -> Tensor:
+        store, (written, runs, slots) = self._cache[layer], self._plans[window]
+        store[written[: self.size]] = torch.stack([key, value], dim=1)
+        return Paged(runs[: self.size], slots, self._positions, window).attend(query, store, scale)
+
+
+def _fill(tensor: Tensor, values: np.ndarray) -> None:
+    tensor[: len(values)] = torch.from_numpy(values)

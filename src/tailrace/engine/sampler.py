@@ -1,0 +1,55 @@
+"""From logits to tokens."""
+
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tailrace.kernels import cpu
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 1.0
+    """0 takes the likeliest token."""
+    top_k: int | None = None
+    top_p: float = 1.0
+
+
+def draws(seed: str) -> Iterator[float]:
+    """One for each token of an answer. Multiples of 2^-24, which float32 holds exactly: rounding could otherwise turn
+    a draw into 1."""
+    source = random.Random(seed)
+    while True:
+        yield source.getrandbits(24) / 2**24
+
+
+def sample(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
+    """logits: [N, vocabulary]; uniforms: [N] in [0, 1) -> tokens [N] and their log-probabilities [N].
+
+    A log-probability is taken after the temperature and before top-k and top-p. The trainer computes the same, so
+    equal weights give an importance ratio of 1.
+    """
+    whole = sampling.top_k is None and sampling.top_p == 1
+    if (whole or sampling.temperature == 0) and cpu.serves(logits.device):
+        return cpu.sample(logits, uniforms, sampling.temperature)
+    scaled = logits.float() if sampling.temperature in (0, 1) else logits.float() / sampling.temperature
+    probabilities = scaled.softmax(-1)
+    if sampling.temperature == 0:
+        tokens = scaled.argmax(-1, keepdim=True)
+    elif whole:
+        tokens = _draw(probabilities.cumsum(-1), uniforms)
+    else:
+        likeliest, ids = probabilities.topk(min(sampling.top_k or logits.shape[1], logits.shape[1]))
+        cumulative = likeliest.cumsum_(-1)
+        last = torch.searchsorted(cumulative, sampling.top_p * cumulative[:, -1:]).clamp_(max=ids.shape[1] - 1)
+        tokens = ids.gather(1, _draw(cumulative.clamp_(max=cumulative.gather(1, last)), uniforms))
+    return tokens[:, 0], probabilities.gather(1, tokens)[:, 0].log()
+
+
+def _draw(cumulative: Tensor, uniforms: Tensor) -> Tensor:
+    """Invert the distribution function. The point lies in (0, total], so a token of probability 0 is never drawn."""
+    point = (1 - uniforms[:, None]) * cumulative[:, -1:]
+    return torch.searchsorted(cumulative, point).clamp_(max=cumulative.shape[1] - 1)

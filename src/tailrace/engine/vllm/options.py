@@ -1,0 +1,112 @@
+"""From the settings to vLLM's arguments and environment, and what to refuse before a worker starts."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from tailrace.config.settings import Settings
+from tailrace.device import VLLM_ENVIRONMENT, loopback_environment
+from tailrace.engine.memory import context_tokens
+from tailrace.errors import InputError
+from tailrace.model.network import layer_windows
+from tailrace.system.extras import require
+
+_PLUGINS = "tailrace.engine.vllm.plugins"
+_FIXED: dict[str, Any] = {
+    # A step must return just the tokens that it computed, or they could not be stamped with their version.
+    "async_scheduling": False,
+    "pipeline_parallel_size": 1,
+    "data_parallel_size": 1,
+    "stream_interval": 1,
+    "speculative_config": None,
+    # Keys and values that are kept elsewhere would outlast the weights that computed them.
+    "kv_transfer_config": None,
+    "kv_offloading_size": None,
+    "logits_processors": [f"{_PLUGINS}:Sampler"],
+    "logprobs_mode": "processed_logits",
+    "generation_config": "vllm",  # and not the model's, which may ask for a repetition penalty
+    "skip_tokenizer_init": True,
+    "worker_extension_cls": f"{_PLUGINS}.Loader",
+    "load_format": "dummy",  # the first weights come the same way as all later ones
+    "enable_lora": False,
+}
+_SET_BY = {
+    "model": "model.path",
+    "dtype": "model.dtype",
+    "tensor_parallel_size": "rollout.tensor_parallel",
+    "distributed_executor_backend": "rollout.tensor_parallel",
+    "max_num_seqs": "rollout.max_running",
+    "max_model_len": "data.max_prompt_tokens and rollout.max_response_tokens",
+}
+
+
+def check_vllm(settings: Settings, model: PreTrainedModel) -> None:
+    """Quick: it does not import vLLM."""
+    rollout, config = settings.rollout, model.config
+    for name, value in rollout.vllm.items():
+        if name in _SET_BY:
+            raise InputError(f"rollout.vllm.{name} follows from {_SET_BY[name]}: set that instead")
+        if name in _FIXED and value != _FIXED[name]:
+            raise InputError(f"rollout.vllm.{name} cannot be changed: Tailrace relies on its being {_FIXED[name]!r}")
+        if name in ("additional_config", "hf_overrides") and not isinstance(value, dict):
+            raise InputError(f"rollout.vllm.{name} must be a mapping")
+    ranks, heads, kv_heads = rollout.tensor_parallel, config.num_attention_heads, config.num_key_value_heads
+    if heads % ranks or max(kv_heads, ranks) % min(kv_heads, ranks):
+        raise InputError(
+            f"rollout.tensor_parallel={ranks} cannot split the {heads} attention heads and {kv_heads} KV heads of "
+            "model.path evenly"
+        )
+    if config.model_type.startswith("qwen") and len(set(layer_windows(model))) > 1:
+        raise InputError("rollout.engine=vllm cannot run a Qwen model in which only some layers have a sliding window")
+    if (wanted := context_tokens(settings)) > config.max_position_embeddings:
+        raise InputError(
+            f"data.max_prompt_tokens and rollout.max_response_tokens add up to {wanted}, and rollout.engine=vllm "
+            f"cannot go past the model's {config.max_position_embeddings} positions"
+        )
+    require("vllm", "vllm", "rollout.engine=vllm")
+
+
+def engine_arguments(
+    folder: Path, settings: Settings, dtype: torch.dtype, kv_bytes: int, *, tied: bool
+) -> dict[str, Any]:
+    rollout = settings.rollout
+    # With the pool's size given, vLLM does not measure free memory, which changes as the others on the device start.
+    # The share is then only what it insists on finding free.
+    memory = {"kv_cache_memory_bytes": kv_bytes, "gpu_memory_utilization": 0.01}
+    return {
+        "disable_log_stats": True,
+        "enable_prefix_caching": True,  # which is how a group shares its prompt, and a turn the ones before it
+        "max_num_batched_tokens": rollout.prefill_tokens + rollout.max_running,
+        **({} if "gpu_memory_utilization" in rollout.vllm else memory),
+        **rollout.vllm,
+        **_FIXED,
+        # vllm-ascend cannot update weights in its NZ layout.
+        "additional_config": rollout.vllm.get("additional_config", {}) | {"weight_nz_mode": 0},
+        # The files may have a head of their own whatever the configuration says, and vLLM does not load them.
+        "hf_overrides": rollout.vllm.get("hf_overrides", {}) | {"tie_word_embeddings": tied},
+        "model": str(folder),
+        "dtype": str(dtype).removeprefix("torch."),
+        "tensor_parallel_size": rollout.tensor_parallel,
+        "distributed_executor_backend": "mp" if rollout.tensor_parallel > 1 else "uni",  # never Ray
+        "max_num_seqs": rollout.max_running,
+        "max_model_len": context_tokens(settings),
+    }
+
+
+def set_environment(private: Path) -> None:
+    """Before vLLM is imported. `private` is a folder for its sockets."""
+    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    os.environ.update(
+        VLLM_ENABLE_V1_MULTIPROCESSING="0",  # so that it computes only when it is asked for a step
+        VLLM_USE_V2_MODEL_RUNNER="0",  # the first runner's logits processors work on every platform
+        VLLM_WORKER_MULTIPROC_METHOD="spawn",  # a worker has threads, so it must not fork
+        VLLM_RPC_BASE_PATH=str(private),
+        **VLLM_ENVIRONMENT,
+        # An engine is on one machine, even in a cluster.
+        VLLM_HOST_IP="127.0.0.1",
+        **loopback_environment(),
+    )

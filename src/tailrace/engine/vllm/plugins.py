@@ -1,0 +1,64 @@
+"""What vLLM is told to import into each of its workers: a logits processor and a worker extension."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm import SamplingParams
+from vllm.config import set_current_vllm_config
+from vllm.distributed import get_tp_group
+from vllm.v1.sample.logits_processor import BatchUpdate, LogitsProcessor, process_dict_updates
+
+from tailrace.engine.sampler import Sampling, draws, sample
+from tailrace.engine.vllm.sweeper import mark_shared_memory
+from tailrace.engine.vllm.weights import Place, read_shared
+
+mark_shared_memory()  # a rank imports this file before it makes any
+
+
+class Sampler(LogitsProcessor):  # type: ignore[misc]
+    """Draws each token as the built-in engine does, and leaves vLLM just that one, its log-probability as its logit.
+
+    vLLM's own log-probabilities are from before the temperature or after top-k and top-p. The trainer's are from
+    between the two.
+    """
+
+    def __init__(self, vllm_config: Any, device: torch.device, is_pin_memory: bool) -> None:
+        self._turns: dict[int, _Turn] = {}  # by row
+
+    def is_argmax_invariant(self) -> bool:
+        return False
+
+    def update_state(self, batch_update: BatchUpdate | None) -> None:
+        process_dict_updates(self._turns, batch_update, lambda params, _, written: _Turn(params, written))
+
+    def apply(self, logits: Tensor) -> Tensor:
+        if not self._turns:  # vLLM is warming up
+            return logits
+        turns = [self._turns[row] for row in range(len(logits))]
+        uniforms = torch.tensor([turn.draw() for turn in turns], device=logits.device)
+        tokens, logprobs = sample(logits, uniforms, turns[0].sampling)  # an engine has one way of sampling
+        for drawn in (tokens, logprobs):  # every rank goes on from its own token, and their rounding may differ
+            get_tp_group().broadcast(drawn)
+        return logits.fill_(-torch.inf).scatter_(1, tokens[:, None], logprobs[:, None])
+
+
+class _Turn:
+    def __init__(self, params: SamplingParams, written: list[int]) -> None:
+        """vLLM adds to `written`."""
+        self.sampling = Sampling(**params.extra_args["sampling"])
+        self._source: Iterator[float] = islice(draws(params.extra_args["seed"]), params.extra_args["drawn"], None)
+        self._written, self._drawn = written, list[float]()
+
+    def draw(self) -> float:
+        """The same until a token is written: vLLM also samples after each chunk of a prompt, and discards that."""
+        self._drawn += islice(self._source, len(self._written) + 1 - len(self._drawn))
+        return self._drawn[-1]
+
+
+class Loader:
+    def load_shared_weights(self: Any, path: str, places: dict[str, Place]) -> None:
+        with set_current_vllm_config(self.vllm_config):  # vllm-ascend's worker does not do this itself
+            self.reload_weights(weights_iterator=read_shared(path, places))

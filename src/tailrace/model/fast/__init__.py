@@ -1,0 +1,1 @@
+"""Faster layers that are swapped in for transformers' own."""

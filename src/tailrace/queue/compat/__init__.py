@@ -1,0 +1,1 @@
+"""TransferQueue's own interface, on top of the queue."""

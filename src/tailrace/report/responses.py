@@ -1,0 +1,94 @@
+"""The files in samples/, for reading."""
+
+import re
+from pathlib import Path
+
+import msgspec
+
+from tailrace.observe.samples import Sample, SampleAnswer
+from tailrace.system.disk import read_lines
+
+MOST_BYTES = 4 << 20
+"""Of answers in a page that stands alone, over all its runs."""
+
+
+class Answer(msgspec.Struct):
+    pieces: list[tuple[int | None, str]]
+    """Text, with the version that sampled it."""
+    versions: list[tuple[int, int]]
+    tokens: int
+    truncated: bool
+    reward: float | None
+    extras: dict[str, float]
+    problem: str | None
+
+
+class Group(msgspec.Struct):
+    row: int
+    data_source: str
+    prompt: str
+    ground_truth: str
+    answers: list[Answer]
+
+
+class Sheet(msgspec.Struct):
+    """The first groups of one file."""
+
+    groups: list[Group]
+    left_out: int
+
+
+def sheet_names(folder: Path) -> list[str]:
+    """By step, with a validation after the training of its step."""
+    names = [file.stem for file in folder.glob("*.jsonl") if re.fullmatch(r"(step|val)-[0-9]+", file.stem)]
+    return sorted(names, key=lambda name: (int(name.partition("-")[2]), name))
+
+
+def read_sheet(folder: Path, name: str, room: int = MOST_BYTES) -> Sheet:
+    samples, groups = read_lines(folder / f"{name}.jsonl", Sample), []
+    for sample in samples:
+        if room <= 0:
+            break
+        groups.append(_group(sample))
+        room -= len(msgspec.json.encode(groups[-1]))
+    return Sheet(groups, len(samples) - len(groups))
+
+
+def some_sheets(folder: Path, room: int) -> dict[str, Sheet]:
+    """As many as fit, of training and of validation in turn, and spread over the run."""
+    names = sheet_names(folder)
+    ranked = [
+        (place, name)
+        for kind in ("step", "val")
+        for place, name in enumerate(_spread([name for name in names if name.startswith(kind)]))
+    ]
+    sheets, each = {}, room // 8
+    for _, name in sorted(ranked):
+        if room <= 0:
+            break
+        sheets[name] = read_sheet(folder, name, each)
+        room -= len(msgspec.json.encode(sheets[name]))
+    return {name: sheets[name] for name in names if name in sheets}
+
+
+def _spread(names: list[str]) -> list[str]:
+    """The last, the first, and then ever closer ones between: wherever it is cut, the run is covered evenly."""
+    order = sorted(range(len(names)), key=lambda index: (index != len(names) - 1, index != 0, -(index & -index)))
+    return [names[index] for index in order]
+
+
+def _group(sample: Sample) -> Group:
+    truth = sample.ground_truth
+    text = "" if truth is None else truth if isinstance(truth, str) else msgspec.json.encode(truth).decode()
+    return Group(sample.row, sample.data_source, sample.prompt, text, list(map(_answer, sample.answers)))
+
+
+def _answer(answer: SampleAnswer) -> Answer:
+    """Cut here, since JavaScript counts characters differently."""
+    pieces, start = [], 0
+    for version, length in answer.spans or [(None, len(answer.text))]:
+        pieces.append((version, answer.text[start : start + length]))
+        start += length
+    return Answer(
+        pieces, answer.versions, answer.tokens, answer.truncated, answer.reward, answer.extras, answer.problem
+    )

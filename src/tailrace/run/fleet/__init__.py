@@ -1,0 +1,1 @@
+"""The workers as processes: placing, starting, watching and replacing them."""

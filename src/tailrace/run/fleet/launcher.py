@@ -1,0 +1,67 @@
+"""What starts workers: `local.py` on this machine, and `cluster/` on Ray. They only start and end processes."""
+
+import importlib
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection
+from typing import NamedTuple, Protocol
+
+from tailrace.config.settings import Settings
+from tailrace.device import Kind, process_environment
+from tailrace.run.fleet.pools import Bundle, Place, Post
+from tailrace.run.plan import Plan, role_sizes
+from tailrace.run.workers.link import Link, serve
+from tailrace.system.child import NO_PROGRESS_BARS
+
+ROLES = {role: f"tailrace.run.workers.{role}" for role in role_sizes(Settings())}
+
+
+class Machine(NamedTuple):
+    name: str
+    cores: int
+
+
+class Process(Protocol):
+    connection: Connection
+
+    @property
+    def pid(self) -> int: ...
+
+    def kill(self) -> str:
+        """Says how it ended."""
+
+
+class Launcher(Protocol):
+    kind: Kind
+    devices: int | None
+    """How many there are of that kind, or None if more may come when they are asked for."""
+    interface: str
+    """The address at which workers reach this process."""
+
+    def reserve(self, bundles: Sequence[Bundle]) -> None:
+        """Ask for these, and give up any others. It does not wait."""
+
+    def lacks(self, bundle: Bundle) -> bool:
+        """Whether workers cannot start there just now."""
+
+    def shortage(self, bundle: Bundle) -> str:
+        """Why not."""
+
+    def start(self, post: Post, place: Place, plan: Plan) -> tuple[Process, Machine]: ...
+
+
+def environment(kind: Kind, visible: Sequence[str] = ()) -> dict[str, str]:
+    """For a worker that is to see only these devices."""
+    variables = NO_PROGRESS_BARS | process_environment(kind)
+    return variables | ({kind.visibility: ",".join(visible)} if kind.visibility and visible else {})
+
+
+def work(post: Post, name: str, plan: Callable[[], Plan], connection: Connection) -> None:
+    """A worker's process. The link comes first, so that it shows signs of life while it loads what it needs."""
+
+    def loop(link: Link) -> None:
+        own = plan()
+        role = importlib.import_module(ROLES[post.role])
+        own.check_models()
+        role.work(own, post.rank, link)
+
+    serve(loop, connection, name)

@@ -1,0 +1,49 @@
+"""Pools for Qwen3-8B in bfloat16: 16.4 GB of weights, and 147,456 bytes of keys and values a token."""
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from tailrace.config import load_settings
+from tailrace.engine.memory import builtin_kv_tokens, vllm_kv_bytes
+
+GB, WEIGHTS, TOKEN = 10**9, 16.38 * 10**9, 36 * 2 * 8 * 128 * 2
+LONG = "rollout.max_response_tokens=8192"
+
+
+@pytest.fixture
+def model():
+    shape = {"num_hidden_layers": 36, "intermediate_size": 12288, "num_key_value_heads": 8}
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(AutoConfig.for_model("qwen3", **shape), dtype=torch.bfloat16)
+
+
+def test_an_accelerator_keeps_room_for_a_second_copy_of_what_is_trained_and_for_activations(model):
+    def left(on_host=False):
+        return 60 * GB - builtin_kv_tokens(model, load_settings(LONG), 8, 60 * GB, on_host) * TOKEN
+
+    logits, scores = 128 * 151936 * 4, 1024 * 9216 * 32 * 4
+    assert WEIGHTS + logits + scores < (whole := left()) < WEIGHTS + 12 * GB
+    model.requires_grad_(False)
+    assert whole - left() == pytest.approx(WEIGHTS, rel=0.001)
+    assert 0 <= left(on_host=True) < TOKEN
+
+
+def test_a_pool_is_no_larger_than_is_useful_and_no_smaller_than_one_answer(model, caplog):
+    assert builtin_kv_tokens(model, load_settings(), 8, 60 * GB, False) == 17 * 1024 + 128 * 256
+    assert not caplog.text
+    assert builtin_kv_tokens(model, load_settings(), 8, 10 * GB, False) == 1024 + 256
+    assert "has memory for 0 tokens of keys and values, and one group may need 3072" in caplog.text
+    assert builtin_kv_tokens(model, load_settings("rollout.kv_tokens=5000"), 8, 10 * GB, False) == 5000
+    assert vllm_kv_bytes(model, load_settings(), 70 * GB, False) == (128 * (1280 + 128) + 128) * TOKEN
+    assert vllm_kv_bytes(model, load_settings(), 10 * GB, False) == (1280 + 2 * 128) * TOKEN
+
+
+def test_each_rank_of_vllm_has_its_part_of_the_weights_and_of_each_token(model):
+    def pool(*words):
+        return vllm_kv_bytes(model, load_settings(LONG, "rollout.engine=vllm", *words), 40 * GB, False)
+
+    assert WEIGHTS + 2 * GB < 40 * GB - pool() < WEIGHTS + 9 * GB
+    assert WEIGHTS / 4 + 2 * GB < 40 * GB - pool("rollout.tensor_parallel=4") < WEIGHTS / 4 + 7 * GB
+    assert pool("rollout.kv_tokens=20000", "rollout.tensor_parallel=4") == 20128 * TOKEN // 4
+    assert pool("rollout.kv_tokens=20000", "rollout.tensor_parallel=16") == 20128 * TOKEN // 8
