@@ -30,10 +30,10 @@ def peak_rate(rows: int) -> float:
     return 2 * rows * weight.numel() / seconds
 
 
-def operations(prompt_tokens: float, answer_tokens: float, pairs: float = 0) -> float:
+def operations(prompt_tokens: float, response_tokens: float, pairs: float = 0) -> float:
     """Of a forward pass; training takes three times as many. `pairs` are of a token and a key that it attends to."""
     config = AutoConfig.from_pretrained(fetch_model(MODEL))
     queries, keys = (config.head_dim * heads for heads in (config.num_attention_heads, config.num_key_value_heads))
     layer = config.hidden_size * (2 * queries + 2 * keys + 3 * config.intermediate_size)
-    body = config.num_hidden_layers * (layer * (prompt_tokens + answer_tokens) + 2 * queries * pairs)
-    return 2 * (body + config.hidden_size * config.vocab_size * answer_tokens)
+    body = config.num_hidden_layers * (layer * (prompt_tokens + response_tokens) + 2 * queries * pairs)
+    return 2 * (body + config.hidden_size * config.vocab_size * response_tokens)

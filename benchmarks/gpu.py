@@ -2,8 +2,8 @@
 
     python benchmarks/gpu.py
 
-Both have 4 prompts of about 128 tokens with 8 answers each. Decoding makes 128 tokens of each. Training has answers of
-64 to 512 tokens, float32 weights and bfloat16 arithmetic, and takes the gradient without an optimiser step.
+Both have 4 prompts of about 128 tokens with 8 responses each. Decoding makes 128 tokens of each. Training has responses
+of 64 to 512 tokens, float32 weights and bfloat16 arithmetic, and takes the gradient without an optimiser step.
 """
 
 import argparse
@@ -29,10 +29,10 @@ SMALL = {"vocab_size": 1000, "hidden_size": 64, "intermediate_size": 64, "num_hi
 
 
 def padded_pass(model: PreTrainedModel, groups: list[Group]) -> None:
-    """A group at a time, with logits only where there are answers."""
+    """A group at a time, with logits only where there are responses."""
     for group in groups:
-        targets = pad_sequence([answer.tokens for answer in group.answers], batch_first=True).to(model.device)
-        factors = [answer.known["advantage"] * answer.known["weight"] for answer in group.answers]
+        targets = pad_sequence([response.tokens for response in group.responses], batch_first=True).to(model.device)
+        factors = [response.per_token["advantage"] * response.per_token["weight"] for response in group.responses]
         tokens = torch.cat([group.prompt.to(model.device).expand(len(targets), -1), targets[:, :-1]], 1)
         with torch.autocast(model.device.type, DTYPE):  # padding on the right needs no mask
             logits = model(tokens, use_cache=False, logits_to_keep=targets.shape[1]).logits

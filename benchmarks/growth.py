@@ -1,4 +1,4 @@
-"""How time and memory grow with the prompt, the answer, the number of steps and the size of the data.
+"""How time and memory grow with the prompt, the response, the number of steps and the size of the data.
 
 python benchmarks/growth.py gsm8k/train.parquet [--parts lengths steps window start]
 """
@@ -51,7 +51,7 @@ def lengths(_: str, __: Path) -> list[str]:
     backward([long], long.tokens)  # so that none of them pays for new memory
     jobs = {
         "shared": partial(backward, [short], default),
-        "apart": partial(backward, [Group(short.prompt, [answer]) for answer in short.answers], default),
+        "apart": partial(backward, [Group(short.prompt, [response]) for response in short.responses], default),
         "long": partial(backward, [long], long.tokens),
         "split": partial(backward, [long], default),
         "sample": with_tailrace(model, [short.prompt.tolist()], SHORT),

@@ -16,7 +16,7 @@ import psutil
 import pyarrow.parquet
 import torch
 
-from tailrace.device import HOST, choose_dtype, process_environment
+from tailrace.device import KINDS, choose_dtype, process_environment
 from tailrace.model.files import fetch_model, load_tokenizer
 from tailrace.system.resources import usable_cores
 
@@ -51,7 +51,7 @@ def run_side(*arguments: str, tuned: bool, python: Sequence[str] = (sys.executab
     fetch_model(MODEL)
     environment = {**os.environ, "HF_HUB_OFFLINE": "1", "BENCHMARK_LAUNCHED": str(time.time())}
     if tuned:
-        environment["GLIBC_TUNABLES"] = process_environment(HOST)["GLIBC_TUNABLES"]
+        environment["GLIBC_TUNABLES"] = process_environment(KINDS["cpu"])["GLIBC_TUNABLES"]
     peak, times, idle = 0, [], []
     with tempfile.TemporaryFile() as output:
         process = psutil.Popen([*python, sys.argv[0], *arguments], stdout=output, env=environment)

@@ -2,7 +2,7 @@
 
     python benchmarks/learning.py [--seeds 0 1 2]
 
-Accuracy is taken after every second step, from the built-in engine's greedy answers, and is not timed. TRL's clock
+Accuracy is taken after every second step, from the built-in engine's greedy responses, and is not timed. TRL's clock
 stops for it. An asynchronous run cannot be stopped so, and is made twice: one run finds the step, and another, which
 does not validate, is timed up to that step.
 """
@@ -85,9 +85,9 @@ class Judge:
         self.stops = stop_tokens(self._folder, self._tokenizer)
         self.prompts = self._tokenizer.apply_chat_template(chats(self._rows), add_generation_prompt=True)["input_ids"]
 
-    def score(self, tokens: list[int], answer: object) -> float:
+    def score(self, tokens: list[int], response: object) -> float:
         text = self._tokenizer.decode(tokens, skip_special_tokens=True)
-        return reward(text, str(answer), {"truncated": tokens[-1] not in self.stops})
+        return reward(text, str(response), {"truncated": tokens[-1] not in self.stops})
 
     def accuracy(self, model: torch.nn.Module) -> float:
         engine = Engine(load_model(self._folder, DTYPE, CPU), self.stops, Sampling(0.0), kv_tokens=16384)
@@ -108,9 +108,9 @@ def with_trl(arguments: argparse.Namespace, folder: Path) -> Line:
     judge, rows, rollout, train = Judge(), problems()[0], SETTINGS.rollout, SETTINGS.train
     found: Line = {"seconds": 0.0, "tokens": 0, "accuracy": 0.0}
 
-    def rewards(completion_ids: list[list[int]], answer: list[int], **_: object) -> list[float]:
+    def rewards(completion_ids: list[list[int]], response: list[int], **_: object) -> list[float]:
         found["tokens"] += sum(map(len, completion_ids))
-        return list(map(judge.score, completion_ids, answer))
+        return list(map(judge.score, completion_ids, response))
 
     def after_step(step: int, model: torch.nn.Module) -> bool:
         if step:
@@ -127,7 +127,7 @@ def with_trl(arguments: argparse.Namespace, folder: Path) -> Line:
         {"prompt": chats(rows), "answer": [row["answer"] for row in rows]},
         rewards,
         after_step,
-        answers_per_step=train.groups_per_step * rollout.group_size,
+        responses_per_step=train.groups_per_step * rollout.group_size,
         micro_batch=arguments.trl_batch,
         output_dir=str(folder),
         seed=arguments.seed,

@@ -8,20 +8,20 @@ import torch
 from transformers import PreTrainedModel
 
 from tailrace.config import load_settings
-from tailrace.trainer.batches import Answer, Group
+from tailrace.trainer.batches import Group, Response
 from tailrace.trainer.policy import Policy
 from tailrace.trainer.step import Trainer
 
 
 def made_up_group(prompt_tokens: int, lengths: list[int]) -> Group:
-    """Each answer is ready for the backward pass, and has an advantage."""
+    """Each response is ready for the backward pass, and has an advantage."""
 
-    def answer(length: int) -> Answer:
-        known = {"sampler": torch.full([length], -10.0), "advantage": torch.randn(1).repeat(length)}
-        known["weight"] = torch.full([length], 1 / sum(lengths))
-        return Answer(torch.randint(1000, [length]), torch.ones(length, dtype=torch.bool), known=known)
+    def response(length: int) -> Response:
+        per_token = {"rollout_logprobs": torch.full([length], -10.0), "advantage": torch.randn(1).repeat(length)}
+        per_token["weight"] = torch.full([length], 1 / sum(lengths))
+        return Response(torch.randint(1000, [length]), torch.ones(length, dtype=torch.bool), per_token=per_token)
 
-    return Group(torch.randint(1000, [prompt_tokens]), [answer(length) for length in lengths])
+    return Group(torch.randint(1000, [prompt_tokens]), [response(length) for length in lengths])
 
 
 def training_pass(model: PreTrainedModel, dtype: torch.dtype) -> Callable[..., object]:

@@ -1,9 +1,9 @@
-"""The `rollout` workload: 32 answers of exactly 128 tokens to 4 prompts, with log-probabilities, prefill included.
+"""The `rollout` workload: 32 responses of exactly 128 tokens to 4 prompts, with log-probabilities, prefill included.
 
     make .venv-vllm/installed
     python benchmarks/rollout.py gsm8k/train.parquet
 
-Each side has a process of its own, which makes the answers once before the clock starts.
+Each side has a process of its own, which makes the responses once before the clock starts.
 """
 
 import argparse
@@ -30,7 +30,7 @@ TARGETS = {"vLLM": 1.8, "generate": 3.0}
 TOKENS = PROMPTS * GROUP_SIZE * NEW_TOKENS
 
 Job = Callable[[], int]
-"""Makes the answers, and returns how many log-probabilities they have."""
+"""Makes the responses, and returns how many log-probabilities they have."""
 
 
 def with_tailrace(model: PreTrainedModel, prompts: list[list[int]], new_tokens: int = NEW_TOKENS) -> Job:
@@ -42,7 +42,7 @@ def with_tailrace(model: PreTrainedModel, prompts: list[list[int]], new_tokens: 
             engine.add(Request(index, prompt, GROUP_SIZE, new_tokens, str(index)))
         tokens = 0
         while engine.groups:
-            tokens += sum(len(answer.logprobs) for _, answers in engine.step() for answer in answers)
+            tokens += sum(len(response.logprobs) for _, responses in engine.step() for response in responses)
         return tokens
 
     return run
@@ -65,8 +65,8 @@ def with_generate(model: PreTrainedModel, prompts: list[list[int]]) -> Job:
             output_scores=True,
             return_dict_in_generate=True,
         )
-        answers = output.sequences[:, -NEW_TOKENS:].T
-        logprobs = [s.log_softmax(-1).gather(1, t[:, None]) for s, t in zip(output.scores, answers, strict=True)]
+        responses = output.sequences[:, -NEW_TOKENS:].T
+        logprobs = [s.log_softmax(-1).gather(1, t[:, None]) for s, t in zip(output.scores, responses, strict=True)]
         return torch.cat(logprobs).numel()
 
     return run
@@ -88,7 +88,7 @@ def with_vllm(prompts: list[list[int]]) -> Job:
     def run() -> int:
         llm.reset_prefix_cache()
         results = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], sampling, use_tqdm=False)
-        return sum(len(answer.logprobs) for result in results for answer in result.outputs)
+        return sum(len(response.logprobs) for result in results for response in result.outputs)
 
     return run
 

@@ -30,7 +30,7 @@ from tailrace.run.rows import LEASE_S, PARTITION
 from tailrace.rundir.ledger import Ledger
 
 TARGET, GROUPS_PER_STEP, STALENESS = 2000, 1024, 2
-ANSWERS = ["prompt", "tokens", "sampled", "sampler", "sample"]
+RESPONSES = ["prompt", "tokens", "loss_mask", "rollout_logprobs", "sample"]
 
 
 class Decisions:
@@ -71,18 +71,18 @@ class Decisions:
     def finish_one(self) -> None:
         self.now, worker, batch = heapq.heappop(self.busy)
         self.queue.leases.expire(self.now)
-        self.put(ANSWERS, 1, rows=batch.rows, leases=batch.leases, ack=True)
+        self.put(RESPONSES, 1, rows=batch.rows, leases=batch.leases, ack=True)
         self.idle.append(worker)
         batch = self.take("reward", ["job", "sample"], LEASE_S)
         self.put(["scored"], 1, rows=batch.rows, leases=batch.leases, ack=True)
-        (row,) = self.take("judge", ["job", "scored", "sampler"], None).rows
+        (row,) = self.take("judge", ["job", "scored", "rollout_logprobs"], None).rows
         entry = self.ledger[group := self.groups.pop(row)]
         entry.min_version, entry.max_version = self.began.pop(row), self.admission.version
         self.admission.finish(group, entry.min_version)
 
     def train(self) -> None:
         while not self.admission.expire() and (groups := self.admission.take_step(more_prompts=True)):
-            self.queue.locate(Locate(rows := [self.rows.pop(group) for group in groups], [*ANSWERS, "scored"]))
+            self.queue.locate(Locate(rows := [self.rows.pop(group) for group in groups], [*RESPONSES, "scored"]))
             self.queue.clear(rows)
             self.queue.space.accounts["unit"].garbage.clear()
             self.lines += self.ledger.commit(self.admission.step, groups)

@@ -1,7 +1,7 @@
 """A launcher whose workers are threads of a few other processes, and compute nothing.
 
 They speak to the real supervisor as real workers do: signs of life, leases, rows through the real storage worker, and
-a seat at the coordinator. A group has 8 answers of 500 tokens, and takes about a second.
+a seat at the coordinator. A group has 8 responses of 500 tokens, and takes about a second.
 """
 
 import json
@@ -22,7 +22,7 @@ import torch
 from tailrace.config import load_settings
 from tailrace.config.settings import Settings
 from tailrace.device import ACCELERATORS
-from tailrace.observe.samples import Sample, SampleAnswer
+from tailrace.observe.samples import Sample, SampleResponse
 from tailrace.queue.serving import allow_many_connections
 from tailrace.run.fleet.launcher import Machine
 from tailrace.run.messages import Done, Train
@@ -35,7 +35,7 @@ from tailrace.system.child import Child
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests import tiny
 
-ANSWERS, TOKENS, REST_S = 8, 500, 10
+RESPONSES, TOKENS, REST_S = 8, 500, 10
 
 
 def settings_for(folder: Path, workers: int, steps: int, staleness: int) -> Settings:
@@ -50,15 +50,15 @@ def settings_for(folder: Path, workers: int, steps: int, staleness: int) -> Sett
 
 def rollout(plan, link: Link) -> None:
     leases, seat = Leases(connect(plan.queue_address), "rollout", ["job"], link.name), Receiver(plan)  # noqa: F841
-    tokens = torch.ones(ANSWERS * TOKENS, dtype=torch.int32)
-    fields = {"prompt": tokens[:100], "tokens": tokens, "sampled": tokens.bool(), "sampler": tokens.float()}
+    tokens = torch.ones(RESPONSES * TOKENS, dtype=torch.int32)
+    fields = {"prompt": tokens[:100], "tokens": tokens, "loss_mask": tokens.bool(), "rollout_logprobs": tokens.float()}
     link.doing("idle", "waiting for prompts")
     for (row,) in leases.arrivals(lambda: 1, batches=1):
         link.doing("generating", "generating")
         job = row.decode("job", Job)
         time.sleep(random.lognormvariate(0, 0.3))
-        answer = SampleAnswer("word" * TOKENS, TOKENS, False, [(job.min_version, TOKENS)])
-        leases.finish(row, fields | {"sample": Sample(job.prompt.row, "", "say " * 100, 1, [answer] * ANSWERS)})
+        response = SampleResponse("word" * TOKENS, TOKENS, False, [(job.min_version, TOKENS)])
+        leases.finish(row, fields | {"sample": Sample(job.prompt.row, "", "say " * 100, 1, [response] * RESPONSES)})
         link.doing("idle", "waiting for prompts")
 
 
@@ -67,8 +67,8 @@ def reward(plan, link: Link) -> None:
     link.doing("scoring", "scoring")
     for rows in leases.arrivals(lambda: 256, batches=1):
         for row in rows:
-            for answer in (sample := row.decode("sample", Sample)).answers:
-                answer.reward = random.random()
+            for response in (sample := row.decode("sample", Sample)).responses:
+                response.reward = random.random()
             leases.finish(row, {"scored": sample.without_text()})
 
 
@@ -142,13 +142,13 @@ class Stage:
     def lacks(self, bundle) -> bool:
         return False
 
-    def start(self, post, place, plan) -> tuple[StandIn, Machine]:
+    def start(self, worker_id, place, plan) -> tuple[StandIn, Machine]:
         ours, theirs = Pipe()
-        child = self._children.get(post.role, self._children["rollout"])
+        child = self._children.get(worker_id.role, self._children["rollout"])
         with theirs, socket.socket(fileno=os.dup(child.connection.fileno())) as line:
-            ours.send((post.role, plan))
+            ours.send((worker_id.role, plan))
             socket.send_fds(line, [b"+"], [theirs.fileno()])
-        return StandIn(ours), Machine(f"node {post.rank // 8}", 64)
+        return StandIn(ours), Machine(f"node {worker_id.rank // 8}", 64)
 
     def between_steps(self, first: object, last: object) -> tuple[float, float]:
         """Seconds by the clock, and of the supervisor's core."""

@@ -27,7 +27,7 @@ TARGET_RATIO, SIGMA = 2.0, 1.0
 
 
 async def reward(solution_str: str, extra_info: dict[str, float]) -> float:
-    """Differs between any two answers, so that none is skipped for want of an advantage."""
+    """Differs between any two responses, so that none is skipped for want of an advantage."""
     await asyncio.sleep(extra_info["wait_s"])
     return zlib.crc32(solution_str.encode()) / 2**32
 

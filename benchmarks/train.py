@@ -2,7 +2,7 @@
 
     python benchmarks/train.py gsm8k/train.parquet
 
-Each step has 4 prompts with 8 answers of at most 128 tokens. The first step is not counted.
+Each step has 4 prompts with 8 responses of at most 128 tokens. The first step is not counted.
 """
 
 import argparse
@@ -26,7 +26,7 @@ LR = 1e-6
 
 
 def reward(solution_str: str) -> float:
-    """Differs between any two answers, so that none is skipped for want of an advantage."""
+    """Differs between any two responses, so that none is skipped for want of an advantage."""
     return zlib.crc32(solution_str.encode()) / 2**32
 
 
@@ -61,7 +61,7 @@ def with_trl(arguments: argparse.Namespace, folder: str) -> dict[str, Any]:
         {"prompt": conversations(arguments.data, PROMPTS * (arguments.steps + 1))},
         rewards,
         lambda *_: bool(ends.append(time.time())),
-        answers_per_step=PROMPTS * GROUP_SIZE,
+        responses_per_step=PROMPTS * GROUP_SIZE,
         micro_batch=arguments.trl_batch,
         output_dir=folder,
         num_generations=GROUP_SIZE,

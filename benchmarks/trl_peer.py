@@ -12,7 +12,7 @@ def train_with_trl(
     rewards: Callable[..., list[float]],
     after_step: Callable[[int, torch.nn.Module], bool],
     *,
-    answers_per_step: int,
+    responses_per_step: int,
     micro_batch: int,
     **options: Any,
 ) -> None:
@@ -33,7 +33,7 @@ def train_with_trl(
         model_init_kwargs={"dtype": "float32"},
         gradient_checkpointing=False,
         per_device_train_batch_size=micro_batch,
-        gradient_accumulation_steps=answers_per_step // micro_batch,
+        gradient_accumulation_steps=responses_per_step // micro_batch,
         beta=0.0,
         save_strategy="no",
         report_to="none",

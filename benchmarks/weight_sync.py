@@ -2,8 +2,8 @@
 
     python benchmarks/weight_sync.py gsm8k/train.parquet
 
-A trainer in another process takes real steps on real answers and publishes each. The engine decodes 32 answers all the
-while, as a rollout worker does. Each side has half the cores.
+A trainer in another process takes real steps on real responses and publishes each. The engine decodes 32 responses all
+the while, as a rollout worker does. Each side has half the cores.
 """
 
 import argparse
@@ -32,7 +32,7 @@ from tailrace.model.files import fetch_model
 from tailrace.model.network import load_model
 from tailrace.run.workers.rollout import follow_weights
 from tailrace.system.resources import usable_cores
-from tailrace.trainer.batches import Answer, Group
+from tailrace.trainer.batches import Group, Response
 from tailrace.trainer.policy import Policy
 from tailrace.trainer.step import Trainer
 
@@ -50,15 +50,15 @@ def train(address: str, pipe: Any) -> None:
     publisher = WeightPublisher(address, "weights")
     publisher.publish(1, policy.weights(), copy=policy.overwrites_weights)
     for version in range(2, STEPS + 2):
-        prompt, answers = pipe.recv()
+        prompt, responses = pipe.recv()
         scored = [
-            Answer(
+            Response(
                 torch.tensor(a.tokens),
-                torch.tensor(a.sampled),
+                torch.tensor(a.loss_mask),
                 torch.rand(()).item(),
-                {"sampler": torch.tensor(a.logprobs)},
+                {"rollout_logprobs": torch.tensor(a.logprobs)},
             )
-            for a in answers
+            for a in responses
         ]
         trainer.step([Group(torch.tensor(prompt), scored)], LR)
         publisher.publish(version, policy.weights(), copy=policy.overwrites_weights)
@@ -97,9 +97,9 @@ def measure(data: str) -> dict[str, Any]:
                 swaps.get()()
             finished = engine.step()
             gaps[version > 0].append(time.perf_counter() - began)
-            for request, answers in finished[: STEPS - sent]:
+            for request, responses in finished[: STEPS - sent]:
                 sent += 1
-                ours.send((request.prompt, answers))
+                ours.send((request.prompt, responses))
     assert checksums(dict(engine.model.named_parameters())) == ours.recv()
     return {"sizes": receiver.sizes, "step_s": statistics.median(gaps[1]), "longest_s": list(map(max, gaps))}
 

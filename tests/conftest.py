@@ -10,7 +10,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports it
 
 from tailrace.comm import Coordinator
-from tailrace.device import choose_device, is_host
+from tailrace.device import choose_device, is_cpu
 from tailrace.kernels import build
 from tests import tiny
 from tests.sealed import MARK
@@ -83,7 +83,7 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and is_host(choose_device("auto")):
+    if item.get_closest_marker("gpu") and is_cpu(choose_device("auto")):
         pytest.skip("there is no accelerator")
 
 

@@ -29,10 +29,10 @@ def gaps(engine, reference, temperature=1.0):
         engine.add(Request(n, tiny.tokens(length, n), 3, 10, str(n)))
     found = []
     while engine.busy:
-        for request, answers in engine.step():
-            for answer in answers:
-                expected = tiny.reference_logprobs(reference, request.prompt, answer.tokens, temperature)
-                found.append((torch.tensor(answer.logprobs) - expected).abs())
+        for request, responses in engine.step():
+            for response in responses:
+                expected = tiny.reference_logprobs(reference, request.prompt, response.tokens, temperature)
+                found.append((torch.tensor(response.logprobs) - expected).abs())
     assert len(found) == 9
     return torch.cat(found)
 
@@ -50,12 +50,12 @@ def test_the_trainer_matches_a_plain_loop(device, tiny_model, family, dtype, tol
     folder, words = tiny_model(family), ["algorithm.advantage=dr_grpo", "algorithm.aggregation=token-mean"]
     settings = load_settings(*words, "train.weight_decay=0", "train.micro_batch_tokens=40")
     groups, reference = stale_groups(folder, lag=0)[::3], tiny.reference(folder)
-    tokens = sum(answer.length for group in groups for answer in group.answers)
+    tokens = sum(response.length for group in groups for response in group.responses)
     for group in groups:
-        mean = sum(answer.reward for answer in group.answers) / len(group.answers)
-        for answer in group.answers:
-            logprobs = tiny.reference_logprobs(reference, group.prompt.tolist(), answer.tokens.tolist())
-            (-(answer.reward - mean) * logprobs[answer.sampled].sum() / tokens).backward()
+        mean = sum(response.reward for response in group.responses) / len(group.responses)
+        for response in group.responses:
+            logprobs = tiny.reference_logprobs(reference, group.prompt.tolist(), response.tokens.tolist())
+            (-(response.reward - mean) * logprobs[response.loss_mask].sum() / tokens).backward()
     gradients = torch.cat([parameter.grad.flatten() for parameter in reference.parameters()])
 
     model = load_model(folder, torch.float32, device)

@@ -86,9 +86,9 @@ def reference(folder):
     return AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32)
 
 
-def reference_logprobs(model, prompt, answer, temperature=1.0):
-    """Of each token of the answer, by plain transformers on the one sequence."""
-    tokens = torch.tensor([*prompt, *answer])
+def reference_logprobs(model, prompt, response, temperature=1.0):
+    """Of each token of the response, by plain transformers on the one sequence."""
+    tokens = torch.tensor([*prompt, *response])
     logits = model(tokens[None]).logits[0, len(prompt) - 1 : -1]
     return (logits / temperature).log_softmax(-1).gather(1, tokens[len(prompt) :, None])[:, 0]
 

@@ -36,7 +36,7 @@ def train(*sources: str | os.PathLike[str] | Mapping[str, Any], **settings: Any)
 
 
 def evaluate(*sources: str | os.PathLike[str] | Mapping[str, Any], **settings: Any) -> dict[str, Any]:
-    """Score the answers of `model.path` on `data.val`, and return the `val/` metrics. Arguments as `train`."""
+    """Score the responses of `model.path` on `data.val`, and return the `val/` metrics. Arguments as `train`."""
     from tailrace.config import load_settings
     from tailrace.config.conflicts import evaluation_conflicts
 

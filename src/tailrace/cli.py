@@ -80,7 +80,7 @@ def report(
     serve: Annotated[bool, typer.Option("--serve", help="Serve a page that follows the runs, until Ctrl-C.")] = False,
     port: Annotated[int, typer.Option(min=0, max=65535, help="For --serve, on 127.0.0.1. 0 takes a free one.")] = 0,
 ) -> None:
-    """Show curves, workers, answers and a diagnosis, as one HTML file."""
+    """Show curves, workers, responses and a diagnosis, as one HTML file."""
     from tailrace.report.html import write_report
     from tailrace.report.server import ReportServer
     from tailrace.report.summary import open_runs

@@ -41,15 +41,15 @@ class Kind(NamedTuple):
     backend: str
     """For `torch.distributed`, with Gloo for what is in host memory."""
     visibility: str | None = None
-    """The variable that lists the devices which a process may use. The host has none."""
+    """The variable that lists the devices which a process may use. The CPU has none."""
 
 
-HOST = Kind("cpu", "CPU", "gloo")
+CPU = Kind("cpu", "CPU", "gloo")
 ACCELERATORS = (
     Kind("cuda", "GPU", "cpu:gloo,cuda:nccl", "CUDA_VISIBLE_DEVICES"),
     Kind("npu", "NPU", "cpu:gloo,npu:hccl", "ASCEND_RT_VISIBLE_DEVICES"),
 )
-KINDS = {kind.name: kind for kind in (HOST, *ACCELERATORS)}
+KINDS = {kind.name: kind for kind in (CPU, *ACCELERATORS)}
 VLLM_ENVIRONMENT = {"VLLM_ASCEND_ENABLE_NZ": "0"}  # weights in Ascend's own layout cannot be updated
 
 
@@ -100,7 +100,7 @@ def absence(kind: Kind) -> str:
 
 def describe_device(device: torch.device) -> str:
     """Its make and its memory."""
-    if is_host(device):
+    if is_cpu(device):
         make, free, total = f"{usable_cores()} cores of {platform.machine()}", free_memory(), usable_memory()
     else:
         module = torch.get_device_module(device)
@@ -113,10 +113,10 @@ def describe_toolkit(device: torch.device) -> str:
     if device.type == "npu":
         plugin = importlib.import_module("torch_npu")
         return f"torch_npu {plugin.__version__}, CANN {plugin.npu.utils.get_cann_version() or 'unknown'}"
-    return torch.backends.cpu.get_cpu_capability() if is_host(device) else f"CUDA {torch.version.cuda}"
+    return torch.backends.cpu.get_cpu_capability() if is_cpu(device) else f"CUDA {torch.version.cuda}"
 
 
-def is_host(device: torch.device) -> bool:
+def is_cpu(device: torch.device) -> bool:
     """Whether the arithmetic runs on the cores that all workers share."""
     return device.type == "cpu"
 
@@ -124,7 +124,7 @@ def is_host(device: torch.device) -> bool:
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     if name != "auto":
         return getattr(torch, name)
-    if is_host(device):
+    if is_cpu(device):
         # Without these instructions bfloat16 is emulated, and about nine times slower than float32.
         features = torch.cpu.get_capabilities() if torch.backends.cpu.get_cpu_capability() == "AVX512" else {}
         fast = features.get("avx512_bf16") or features.get("amx_bf16")
@@ -137,7 +137,7 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
 
 @functools.cache
 def has_matrix_unit() -> bool:
-    """Whether the host multiplies whole tiles of bfloat16 in one instruction."""
+    """Whether the CPU multiplies whole tiles of bfloat16 in one instruction."""
     return torch.backends.cpu.get_cpu_capability() == "AVX512" and bool(torch.cpu.get_capabilities().get("amx_bf16"))
 
 
@@ -225,7 +225,7 @@ def spare_memory(device: torch.device, sharers: int, *, repeatable: bool) -> int
 
     What is free just now depends on how far the others have got, so a run that must repeat exactly ignores it.
     """
-    if is_host(device):
+    if is_cpu(device):
         return usable_memory() // 8
     module = torch.get_device_module(device)
     module.empty_cache()
@@ -236,7 +236,7 @@ def spare_memory(device: torch.device, sharers: int, *, repeatable: bool) -> int
 
 def process_environment(kind: Kind) -> dict[str, str]:
     """Variables for a process that will compute on such a device. Systems that do not know them ignore them."""
-    if kind != HOST:
+    if kind != CPU:
         return {name: os.environ.get(name, "auto") for name in _HCCL_PORTS if kind.name == "npu"}
     malloc = {
         # Keep freed memory. Handed back to the kernel, it would be faulted in again by the next tensor.
@@ -255,9 +255,9 @@ def process_environment(kind: Kind) -> dict[str, str]:
     }
 
 
-def occupy(device: torch.device, *, repeatable: bool) -> None:
+def set_device(device: torch.device, *, repeatable: bool) -> None:
     """Make `device` this process's own. The CPU's kernels always repeat exactly; an accelerator's must be asked to."""
-    if not is_host(device):
+    if not is_cpu(device):
         torch.get_device_module(device).set_device(device)
         if repeatable:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

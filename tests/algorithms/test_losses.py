@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from tailrace.algorithms.losses import answer_weights, cispo_loss, gspo_loss, importance_weights, ppo_loss, value_loss
+from tailrace.algorithms.losses import cispo_loss, gspo_loss, importance_weights, ppo_loss, response_weights, value_loss
 
 
 def loss_and_slope(logprob, sampler_logprob, advantage):
@@ -40,7 +40,7 @@ def losses_and_slopes(function, probabilities, old, advantages, *more, **bounds)
 
 
 def test_gspo_by_hand():
-    """Ratios 2.42 and 0.5 have a geometric mean of 1.1, so neither is clipped. The other answers have 2, 0.5 and 2."""
+    """Ratios 2.42 and 0.5 have a geometric mean of 1.1, so neither is clipped. The others have 2, 0.5 and 2."""
     new, old = [0.242, 0.2, 0.4, 0.1, 0.4], [0.1, 0.4, 0.2, 0.2, 0.2]
     found = losses_and_slopes(gspo_loss, new, old, [2.0, 2, 1, -1, -1], [2, 1, 1, 1], low=0.1, high=0.2)
     assert found[0] == pytest.approx([-2.2, -2.2, -1.2, 0.9, 2])
@@ -80,7 +80,7 @@ def test_the_value_loss_by_hand():
     ],
 )
 def test_one_token_of_loss_four_and_three_of_none(aggregation, expected):
-    assert 4 * answer_weights(aggregation, [1, 3], limit=10)[0] == pytest.approx(expected)
+    assert 4 * response_weights(aggregation, [1, 3], limit=10)[0] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("junk", [0.0, math.inf, math.nan])

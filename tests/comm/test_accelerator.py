@@ -1,14 +1,14 @@
 import torch
 
 from tailrace.comm import Group
-from tailrace.device import KINDS, choose_device, device_count, is_host, occupy
+from tailrace.device import KINDS, choose_device, device_count, is_cpu, set_device
 
 
 def member(pipe, address, name, rank, kind):
     """Ranks take the devices in turn, so they share them unless there are three."""
     device, results = choose_device(kind), []
-    if not is_host(device):
-        occupy(device := torch.device(kind, rank % device_count(KINDS[kind])), repeatable=False)
+    if not is_cpu(device):
+        set_device(device := torch.device(kind, rank % device_count(KINDS[kind])), repeatable=False)
     with Group(address, name, rank, 3, timeout_s=200) as group:
         for size, dtype in ((1, torch.int64), (1001, torch.bfloat16), (700_001, torch.float32)):
             own = torch.full((size,), rank + 1, dtype=dtype, device=device)

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tailrace.comm import Coordinator, Group
-from tailrace.comm.coordinator_client import Seat
+from tailrace.comm.coordinator_client import CoordinatorClient
 from tailrace.comm.membership import Arrival, Member, Membership
 from tailrace.comm.messages import MAX_LINE_BYTES, Beat, Join, as_line, parse_address, proof
 
@@ -55,7 +55,7 @@ def test_a_replacement_waits_for_its_rank_to_be_free_and_for_all_to_admit_it():
 
 @pytest.mark.parametrize(("ranks", "sizes", "named"), [((0, 0), (2, 2), "already waiting"), ((0, 1), (2, 3), "size")])
 def test_founders_that_contradict_each_other(address, ranks, sizes, named):
-    first = Seat(address, named, ranks[0], sizes[0], "")
+    first = CoordinatorClient(address, named, ranks[0], sizes[0], "")
     assert first.wait(lambda: ranks[0] in first.state.waiting, 60)
     with pytest.raises(ValueError, match=named):
         Group(address, named, ranks[1], sizes[1], timeout_s=60)

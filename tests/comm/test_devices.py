@@ -36,15 +36,15 @@ class Library:
 @pytest.fixture(params=["one device", "a device each"])
 def carrier(request, monkeypatch):
     shared, one = [], request.param == "one device"
-    monkeypatch.setattr(link, "is_host", lambda _: False)
+    monkeypatch.setattr(link, "is_cpu", lambda _: False)
     monkeypatch.setattr(link, "device_identity", lambda _: "" if one else str(threading.get_ident()))
     monkeypatch.setattr(link, "maps_memory", lambda _: True)
     monkeypatch.setattr(mapped, "share_device_memory", lambda tensor: shared.append(tensor) or id(tensor))
     monkeypatch.setattr(mapped, "map_device_memory", lambda key, _: next(t for t in shared if id(t) == key))
-    monkeypatch.setattr(torch_transport, "is_host", lambda _: False)
+    monkeypatch.setattr(torch_transport, "is_cpu", lambda _: False)
     monkeypatch.setattr(torch_transport, "collective_library", lambda _: Library)
     monkeypatch.setattr(Library, "barriers", {size: threading.Barrier(size) for size in (2, 3)}, raising=False)
-    return mapped.MappedMemory if one else torch_transport.Fabric
+    return mapped.MappedMemory if one else torch_transport.TorchTransport
 
 
 def test_collectives_of_growing_size(address, carrier):
@@ -62,7 +62,7 @@ def test_a_rank_that_dies_after_its_note_and_before_its_data_is_left_out(address
     members, move = found(address, 3, timeout_s=20), carrier.move
 
     def dying(self, offer):
-        if self._party.me.rank == 0:
+        if self._peer_set.me.rank == 0:
             if carrier is mapped.MappedMemory:
                 self._grow(1 << 20)
             raise OSError("dead")
@@ -90,9 +90,9 @@ def test_hccl_groups_are_named_apart_and_aborted_by_their_own_method(address, mo
             aborted.put(self._gloo.rank())
 
     monkeypatch.setattr(Library, "barriers", {2: threading.Barrier(2)}, raising=False)
-    monkeypatch.setattr(link, "is_host", lambda _: False)
+    monkeypatch.setattr(link, "is_cpu", lambda _: False)
     monkeypatch.setattr(link, "device_identity", lambda _: str(threading.get_ident()))
-    monkeypatch.setattr(torch_transport, "is_host", lambda _: False)
+    monkeypatch.setattr(torch_transport, "is_cpu", lambda _: False)
     monkeypatch.setattr(torch_transport, "collective_library", lambda _: Hccl)
     for _ in range(2):
         members = found(address, 2)

@@ -64,8 +64,8 @@ def test_a_frozen_rank_cannot_write_into_a_later_epoch(spawn, own_address, optio
 def test_a_rank_that_acts_before_it_hears_of_its_eviction_gets_no_result(own_address):
     survivor, zombie = members = found(own_address, 2)
     together(Group.barrier, members)
-    seat = zombie._seat
-    with seat._sending, seat._changed:  # so it neither beats nor hears, while its main thread goes on
+    client = zombie._coordinator
+    with client._sending, client._changed:  # so it neither beats nor hears, while its main thread goes on
         assert survivor.all_reduce(torch.tensor(1)) == (0,)
         with pytest.raises(Evicted):
             zombie.all_reduce(torch.tensor(1))
@@ -106,7 +106,7 @@ def all_reduce_and_die(pipe, address, options, votes, size):
         bells.update({peer: Bell(fileno=bell.detach()) for peer, bell in bells.items()})
         shared.SharedMemory.notes = dying(shared.SharedMemory.notes)
     else:
-        torch_transport.Fabric._all_to_all = dying(torch_transport.Fabric._all_to_all)
+        torch_transport.TorchTransport._all_to_all = dying(torch_transport.TorchTransport._all_to_all)
     group.all_reduce(torch.full((size,), 2.0))
     os.kill(os.getpid(), signal.SIGKILL)
 
@@ -171,7 +171,7 @@ def test_without_its_coordinator_a_group_works_until_it_loses_a_rank():
     with Coordinator() as coordinator:
         members = found(coordinator.address, 2)
         together(Group.barrier, members)
-    eventually(lambda: not any(member._seat._connected for member in members))
+    eventually(lambda: not any(member._coordinator._connected for member in members))
     assert together(Group.barrier, members) == [(0, 1)] * 2
     members[1].close()
     with pytest.raises(ConnectionError, match=r"coordinator of group .* has gone"):
@@ -185,10 +185,10 @@ def test_a_rank_that_is_slow_to_arrive_does_not_arrive_from_the_next_epoch(own_a
     close = slow._link.close
 
     def late_barrier():
-        eventually(first._seat.busy.locked)
+        eventually(first._coordinator.busy.locked)
         doomed.close()
-        eventually(lambda: slow._seat._arrived_from)
-        slow._link.close = lambda: (close(), eventually(lambda: slow._seat.state.view.epoch == 2))
+        eventually(lambda: slow._coordinator._arrived_from)
+        slow._link.close = lambda: (close(), eventually(lambda: slow._coordinator.state.view.epoch == 2))
         return slow.barrier()
 
     assert together(lambda call: call(), [first.barrier, late_barrier]) == [(0, 1)] * 2
@@ -199,6 +199,6 @@ def test_a_transport_that_never_works_ends_with_its_cause(own_address, monkeypat
     def refuse(*_):
         raise Broken("port blocked")
 
-    monkeypatch.setattr(torch_transport.Fabric, "notes", refuse)
+    monkeypatch.setattr(torch_transport.TorchTransport, "notes", refuse)
     errors = together(Group.barrier, found(own_address, 2, shared_memory=False))
     assert any(isinstance(error, ConnectionError) and "cannot connect: port blocked" in str(error) for error in errors)

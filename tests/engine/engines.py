@@ -11,7 +11,7 @@ from tailrace.engine.builtin.engine import Engine
 from tailrace.engine.memory import vllm_kv_bytes
 from tailrace.engine.vllm.engine import VllmEngine
 from tailrace.model.lora import add_adapters
-from tailrace.model.network import outline
+from tailrace.model.network import meta_model
 from tests import tiny
 from tests.sealed import MARK
 
@@ -40,7 +40,7 @@ def start_builtin(folder, stop, sampling, dtype, words):
 
 def start_vllm(folder, stop, sampling, dtype, words):
     settings = load_settings(*VLLM, *words)
-    kv_bytes = vllm_kv_bytes(outline(folder).to(dtype), settings, 0, on_host=True)
+    kv_bytes = vllm_kv_bytes(meta_model(folder).to(dtype), settings, 0, on_cpu=True)
     return VllmEngine(folder, stop, sampling, settings, dtype=dtype, kv_bytes=kv_bytes)
 
 
@@ -49,7 +49,7 @@ def drain(engine, *requests):
         engine.add(request)
     finished = {}
     while engine.groups:
-        finished |= {request.id: answers for request, answers in engine.step()}
+        finished |= {request.id: responses for request, responses in engine.step()}
     return finished
 
 
@@ -60,6 +60,8 @@ def weights_of(folder):
 def assert_matches(reference, requests, finished, temperature=1.0, tolerance=1e-5):
     for request in requests:
         assert len(finished[request.id]) == request.group_size
-        for answer in finished[request.id]:
-            expected = tiny.reference_logprobs(reference, request.prompt, answer.tokens, temperature)[answer.sampled]
-            torch.testing.assert_close(torch.tensor(answer.logprobs), expected, atol=tolerance, rtol=0)
+        for response in finished[request.id]:
+            expected = tiny.reference_logprobs(reference, request.prompt, response.tokens, temperature)[
+                response.loss_mask
+            ]
+            torch.testing.assert_close(torch.tensor(response.logprobs), expected, atol=tolerance, rtol=0)

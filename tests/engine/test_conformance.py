@@ -23,11 +23,11 @@ def mixed_requests():
     return [Request(n, tiny.tokens(length, n), 1 + n % 3, 12, str(n)) for n, length in enumerate([1, 9, 3, 40, 5])]
 
 
-def drawn_by_hand(reference, request, index, answer, sampling):
+def drawn_by_hand(reference, request, index, response, sampling):
     """The token that the request's seed picks at each place where the model wrote one."""
-    logits = reference(torch.tensor([request.prompt + answer.tokens])).logits[0, len(request.prompt) - 1 : -1]
-    uniforms = torch.tensor(list(islice(draws(f"{request.seed}/{index}"), len(answer.logprobs))))
-    return sample(logits[answer.sampled].detach(), uniforms, sampling)[0].tolist()
+    logits = reference(torch.tensor([request.prompt + response.tokens])).logits[0, len(request.prompt) - 1 : -1]
+    uniforms = torch.tensor(list(islice(draws(f"{request.seed}/{index}"), len(response.logprobs))))
+    return sample(logits[response.loss_mask].detach(), uniforms, sampling)[0].tolist()
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -46,27 +46,27 @@ def test_seeds_decide_the_tokens_and_truncation_does_not_change_their_log_probab
     finished = drain(engine, *mixed_requests())
     assert_matches(reference, mixed_requests(), finished, sampling.temperature or 1)
     for request in mixed_requests():
-        for index, answer in enumerate(finished[request.id]):
-            assert answer.tokens == drawn_by_hand(reference, request, index, answer, sampling)
+        for index, response in enumerate(finished[request.id]):
+            assert response.tokens == drawn_by_hand(reference, request, index, response, sampling)
     assert engine.sampled_tokens == 12 * sum(request.group_size for request in mixed_requests())
 
 
-def test_two_seeds_share_no_answer_and_ids_past_the_tokenizer_are_like_any_other(start, model):
+def test_two_seeds_share_no_response_and_ids_past_the_tokenizer_are_like_any_other(start, model):
     requests = [Request(n, [1, 63, 5], 8, 12, f"0/0/{n}") for n in range(2)]
     finished = drain(start(model()), *requests)
-    answers = {tuple(answer.tokens) for group in finished.values() for answer in group}
-    assert len(answers) == 16 and max(map(max, answers)) >= len(tiny.WORDS)
+    responses = {tuple(response.tokens) for group in finished.values() for response in group}
+    assert len(responses) == 16 and max(map(max, responses)) >= len(tiny.WORDS)
     assert_matches(tiny.reference(model()), requests, finished)
 
 
-def test_an_answer_ends_at_a_stop_token_which_it_keeps_and_at_no_other(start, model):
+def test_an_response_ends_at_a_stop_token_which_it_keeps_and_at_no_other(start, model):
     stop = {5, 60, 61}
-    answers = drain(start(model(), stop=stop), Request(0, [1, 5], 64, 20))[0]
-    assert {answer.tokens[-1] for answer in answers if answer.stopped} == stop
-    assert {len(answer.tokens) for answer in answers if not answer.stopped} == {20}
-    assert not stop & {token for answer in answers for token in answer.tokens[:-1]}
-    assert any(tiny.EOS in answer.tokens[:-1] for answer in answers)
-    assert all(answer.stopped == (answer.tokens[-1] in stop) for answer in answers)
+    responses = drain(start(model(), stop=stop), Request(0, [1, 5], 64, 20))[0]
+    assert {response.tokens[-1] for response in responses if response.stopped} == stop
+    assert {len(response.tokens) for response in responses if not response.stopped} == {20}
+    assert not stop & {token for response in responses for token in response.tokens[:-1]}
+    assert any(tiny.EOS in response.tokens[:-1] for response in responses)
+    assert all(response.stopped == (response.tokens[-1] in stop) for response in responses)
 
 
 @pytest.mark.parametrize("shift", [0, 1])
@@ -95,12 +95,12 @@ def test_each_token_has_the_version_that_sampled_it(start, tiny_model):
         swap = engine.prepare(version, {"lm_head.weight": heads[version]})
         assert [engine.step() for _ in range(steps)] == [[]] * steps
         swap()
-    (answer,) = drain(engine)[0]
-    assert (answer.versions, answer.stopped) == ([0] * 4 + [1] * 3 + [2] * 3, False)
-    for place, version in enumerate(answer.versions):
+    (response,) = drain(engine)[0]
+    assert (response.versions, response.stopped) == ([0] * 4 + [1] * 3 + [2] * 3, False)
+    for place, version in enumerate(response.versions):
         reference.lm_head.weight.data = heads[version]
-        expected = tiny.reference_logprobs(reference, request.prompt, answer.tokens)[place]
-        assert answer.logprobs[place] == pytest.approx(expected.item(), abs=1e-5)
+        expected = tiny.reference_logprobs(reference, request.prompt, response.tokens)[place]
+        assert response.logprobs[place] == pytest.approx(expected.item(), abs=1e-5)
 
 
 def test_nothing_that_older_weights_cached_reaches_a_new_group(start, model):
@@ -114,7 +114,7 @@ def test_nothing_that_older_weights_cached_reaches_a_new_group(start, model):
     engine.prepare(1, weights_of(model("llama", 1)))()
     finished = drain(engine, again)
     assert_matches(tiny.reference(model("llama", 1)), [half_prefilled, again], finished)
-    assert {(len(answer.tokens), *set(answer.versions)) for answer in finished[0]} == {(30, 0, 1)}
+    assert {(len(response.tokens), *set(response.versions)) for response in finished[0]} == {(30, 0, 1)}
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
@@ -153,8 +153,8 @@ def test_adapters_travel_alone_whole_or_as_patches(start, model):
 
 
 def test_turns_wait_for_replies_and_go_on_with_their_own_draws(start, model):
-    def turns(answer):
-        return sum(token >= 48 and own for token, own in zip(answer.tokens, answer.sampled, strict=True))
+    def turns(response):
+        return sum(token >= 48 and own for token, own in zip(response.tokens, response.loss_mask, strict=True))
 
     engine, finished = start(model(), "rollout.max_running=2", stop=range(48, 64)), {}
     requests = [Request(n, LONG[: 5 + 130 * n], 3, 30, str(n), True, [[], [9, 9], [8]]) for n in range(3)]
@@ -162,21 +162,21 @@ def test_turns_wait_for_replies_and_go_on_with_their_own_draws(start, model):
         engine.add(request)
     while engine.groups:
         while engine.busy:
-            finished |= {request.id: answers for request, answers in engine.step()}
+            finished |= {request.id: responses for request, responses in engine.step()}
         assert bool(engine.turns) == bool(engine.groups)
         engine.prepare(engine.version + 1, {})()
         while engine.turns:
-            request, index, answer = engine.turns.pop()
-            engine.reply(request.id, index, tiny.tokens(6, index) if turns(answer) < 2 + index else None)
+            request, index, response = engine.turns.pop()
+            engine.reply(request.id, index, tiny.tokens(6, index) if turns(response) < 2 + index else None)
     assert_matches(reference := tiny.reference(model()), requests, finished)
     for request in requests:
-        for index, answer in enumerate(finished[request.id]):
-            written = [token for token, own in zip(answer.tokens, answer.sampled, strict=True) if own]
-            assert written == drawn_by_hand(reference, request, index, answer, Sampling())
-            assert len(answer.tokens) <= 30 and answer.sampled[-1] and answer.sampled[0] == (index == 0)
-            assert not answer.stopped or turns(answer) == 2 + index
-            assert len(set(answer.versions)) >= turns(answer)
-    assert {answer.stopped for answers in finished.values() for answer in answers} == {True, False}
+        for index, response in enumerate(finished[request.id]):
+            written = [token for token, own in zip(response.tokens, response.loss_mask, strict=True) if own]
+            assert written == drawn_by_hand(reference, request, index, response, Sampling())
+            assert len(response.tokens) <= 30 and response.loss_mask[-1] and response.loss_mask[0] == (index == 0)
+            assert not response.stopped or turns(response) == 2 + index
+            assert len(set(response.versions)) >= turns(response)
+    assert {response.stopped for responses in finished.values() for response in responses} == {True, False}
 
 
 def test_the_smallest_pool_finishes_what_fits_and_refuses_the_rest_at_once(start, model):
@@ -186,7 +186,7 @@ def test_the_smallest_pool_finishes_what_fits_and_refuses_the_rest_at_once(start
     requests = [Request(0, tiny.tokens(300), 1, 100), Request(1, tiny.tokens(120, 1), 4, 20)]
     finished = drain(engine, *requests)
     assert_matches(tiny.reference(model()), requests, finished, tolerance=2e-5)
-    assert [len(answer.tokens) for n in (0, 1) for answer in finished[n]] == [100, 20, 20, 20, 20]
+    assert [len(response.tokens) for n in (0, 1) for response in finished[n]] == [100, 20, 20, 20, 20]
 
 
 def test_broken_weights_are_an_error(start, model):

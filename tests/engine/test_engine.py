@@ -27,9 +27,9 @@ def assert_matches_transformers(folder, requests, finished, temperature=1.0, tol
     reference = tiny.reference(folder)
     for request in requests:
         assert len(finished[request.id]) == request.group_size
-        for answer in finished[request.id]:
-            expected = tiny.reference_logprobs(reference, request.prompt, answer.tokens, temperature)
-            torch.testing.assert_close(torch.tensor(answer.logprobs), expected, atol=tolerance, rtol=0)
+        for response in finished[request.id]:
+            expected = tiny.reference_logprobs(reference, request.prompt, response.tokens, temperature)
+            torch.testing.assert_close(torch.tensor(response.logprobs), expected, atol=tolerance, rtol=0)
 
 
 def mixed_requests():
@@ -47,7 +47,7 @@ def counted(engine):
 def test_each_family_matches_transformers(tiny_model, family):
     engine = start(tiny_model(family), stop=range(8), sampling=Sampling(0.8), prefill_tokens=7, max_running=5)
     finished = drain(engine, *mixed_requests())
-    assert {answer.stopped for answers in finished.values() for answer in answers} == {True, False}
+    assert {response.stopped for responses in finished.values() for response in responses} == {True, False}
     assert_matches_transformers(tiny_model(family), mixed_requests(), finished, temperature=0.8)
 
 
@@ -60,12 +60,12 @@ def test_one_windowed_and_one_global_layer(tiny_model, length, chunk):
 
 def test_greedy_equals_generate(tiny_model):
     prompt = tiny.tokens(6)
-    (answer,) = drain(start(tiny_model(), {tiny.EOS}, Sampling(0)), Request(0, prompt, 1, 15))[0]
+    (response,) = drain(start(tiny_model(), {tiny.EOS}, Sampling(0)), Request(0, prompt, 1, 15))[0]
     expected = tiny.reference(tiny_model()).generate(torch.tensor([prompt]), max_new_tokens=15, do_sample=False)
-    assert answer.tokens == expected[0, 6:].tolist()
+    assert response.tokens == expected[0, 6:].tolist()
 
 
-def test_many_long_answers_are_decoded_in_several_batches(tiny_model, monkeypatch):
+def test_many_long_responses_are_decoded_in_several_batches(tiny_model, monkeypatch):
     monkeypatch.setattr("tailrace.engine.builtin.gathered.GATHER_TOKENS", 10)
     assert_matches_transformers(tiny_model(), mixed_requests(), drain(start(tiny_model()), *mixed_requests()))
 
@@ -87,7 +87,7 @@ def test_a_group_joins_while_another_decodes(tiny_model):
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])
-def test_a_small_pool_evicts_and_gives_the_same_answers(tiny_model, family):
+def test_a_small_pool_evicts_and_gives_the_same_responses(tiny_model, family):
     requests = [Request(n, tiny.tokens(6, n), 3, 70, str(n)) for n in range(3)]
     roomy, tight = start(tiny_model(family)), start(tiny_model(family), kv_tokens=130, prefill_tokens=16)
     roomy_sizes, tight_sizes = counted(roomy), counted(tight)
@@ -108,14 +108,14 @@ def test_a_request_that_can_never_fit_is_refused_at_once(tiny_model):
     engine = start(tiny_model(), kv_tokens=32)
     with pytest.raises(InputError, match=r"needs 33 tokens .* holds 32: raise rollout\.kv_tokens"):
         engine.add(Request(0, tiny.tokens(30), 2, 4))
-    assert [len(answer.tokens) for answer in drain(engine, Request(1, tiny.tokens(30), 2, 3))[1]] == [3, 3]
+    assert [len(response.tokens) for response in drain(engine, Request(1, tiny.tokens(30), 2, 3))[1]] == [3, 3]
 
 
-def test_any_eos_id_ends_the_answer_and_is_kept(tiny_model):
+def test_any_eos_id_ends_the_response_and_is_kept(tiny_model):
     engine, script = start(tiny_model(), stop={2, 7}), iter([5, 7, 9])
     engine._model.lm_head.register_forward_hook(lambda *_: 100 * torch.eye(64)[[next(script)]])
-    (answer,) = drain(engine, Request(0, [1, 2, 3], 1, 10))[0]
-    assert (answer.tokens, answer.stopped, len(answer.logprobs)) == ([5, 7], True, 2)
+    (response,) = drain(engine, Request(0, [1, 2, 3], 1, 10))[0]
+    assert (response.tokens, response.stopped, len(response.logprobs)) == ([5, 7], True, 2)
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -130,12 +130,12 @@ def test_after_new_weights_a_prompt_is_as_in_a_fresh_engine(tiny_model, family):
     assert_matches_transformers(tiny_model(family, 1), [half_prefilled, again], drain(engine, again))
 
 
-def test_the_seed_of_the_request_decides_the_answers(tiny_model):
+def test_the_seed_of_the_request_decides_the_responses(tiny_model):
     def tokens(seed, *others):
         return [a.tokens for a in drain(start(tiny_model()), *others, Request(9, [1, 5], 4, 8, seed))[9]]
 
     assert tokens("0/0/1") == tokens("0/0/1", *mixed_requests())
-    assert len({tuple(answer) for answer in tokens("0/0/1") + tokens("0/0/2")}) == 8
+    assert len({tuple(response) for response in tokens("0/0/1") + tokens("0/0/2")}) == 8
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -144,7 +144,7 @@ def test_prepared_patches_change_nothing_until_the_swap_and_then_everything(tiny
         engine.add(Request(0, [1, 4, 9], 2, 5))
         while not (finished := engine.step()):
             pass
-        return [answer.logprobs for answer in finished[0][1]]
+        return [response.logprobs for response in finished[0][1]]
 
     patched, whole = (Engine(tiny.ours(tiny_model(), dtype), (), Sampling(), kv_tokens=99) for _ in range(2))
     weights = {name: weight.detach().to(dtype) for name, weight in weights_of(tiny_model()).items()}
@@ -160,31 +160,31 @@ def test_prepared_patches_change_nothing_until_the_swap_and_then_everything(tiny
 
 @pytest.mark.parametrize("family", ["llama", "qwen2"])
 @pytest.mark.parametrize("kv_tokens", [1000, 45])
-def test_answers_that_wait_for_replies_hold_up_nobody_and_match_transformers(tiny_model, family, kv_tokens):
+def test_responses_that_wait_for_replies_hold_up_nobody_and_match_transformers(tiny_model, family, kv_tokens):
     """Replies come only when the engine has nothing left to do, so in the small pool the waiting must make room."""
 
-    def turns(answer):
-        return sum(token >= 48 and own for token, own in zip(answer.tokens, answer.sampled, strict=True))
+    def turns(response):
+        return sum(token >= 48 and own for token, own in zip(response.tokens, response.loss_mask, strict=True))
 
     engine, finished = start(tiny_model(family), stop=range(48, 64), kv_tokens=kv_tokens, max_running=2), {}
     for n in range(3):
         engine.add(Request(n, tiny.tokens(5 + n, n), 3, 30, str(n), multi_turn=True, openings=[[], [9, 9], [8]]))
     while engine.groups:
         while engine.busy:
-            finished |= {request.id: (request, answers) for request, answers in engine.step()}
+            finished |= {request.id: (request, responses) for request, responses in engine.step()}
         assert len(engine.turns) == sum(len(group.unfinished) for group in engine._groups.values())
         while engine.turns:
             engine.load(engine.version + 1, weights_of(tiny_model(family)))
-            request, index, answer = engine.turns.pop()
-            engine.reply(request.id, index, tiny.tokens(6, index) if turns(answer) < 2 + index else None)
+            request, index, response = engine.turns.pop()
+            engine.reply(request.id, index, tiny.tokens(6, index) if turns(response) < 2 + index else None)
     assert all(pool.free == pool.capacity for pool in engine.scheduler.pools.values())
     reference, stopped = tiny.reference(tiny_model(family)), set()
-    for request, answers in finished.values():
-        for index, answer in enumerate(answers):
-            expected = tiny.reference_logprobs(reference, request.prompt, answer.tokens)[answer.sampled]
-            torch.testing.assert_close(torch.tensor(answer.logprobs), expected, atol=1e-5, rtol=0)
-            assert len(answer.tokens) <= 30 and answer.sampled[-1] and answer.sampled[0] == (index == 0)
-            assert not answer.stopped or turns(answer) == 2 + index
-            assert len(set(answer.versions)) >= turns(answer)
-            stopped.add(answer.stopped)
+    for request, responses in finished.values():
+        for index, response in enumerate(responses):
+            expected = tiny.reference_logprobs(reference, request.prompt, response.tokens)[response.loss_mask]
+            torch.testing.assert_close(torch.tensor(response.logprobs), expected, atol=1e-5, rtol=0)
+            assert len(response.tokens) <= 30 and response.loss_mask[-1] and response.loss_mask[0] == (index == 0)
+            assert not response.stopped or turns(response) == 2 + index
+            assert len(set(response.versions)) >= turns(response)
+            stopped.add(response.stopped)
     assert len(finished) == 3 and stopped == {True, False}

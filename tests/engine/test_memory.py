@@ -19,17 +19,17 @@ def model():
 
 
 def test_an_accelerator_keeps_room_for_a_second_copy_of_what_is_trained_and_for_activations(model):
-    def left(on_host=False):
-        return 60 * GB - builtin_kv_tokens(model, load_settings(LONG), 8, 60 * GB, on_host) * TOKEN
+    def left(on_cpu=False):
+        return 60 * GB - builtin_kv_tokens(model, load_settings(LONG), 8, 60 * GB, on_cpu) * TOKEN
 
     logits, scores = 128 * 151936 * 4, 1024 * 9216 * 32 * 4
     assert WEIGHTS + logits + scores < (whole := left()) < WEIGHTS + 12 * GB
     model.requires_grad_(False)
     assert whole - left() == pytest.approx(WEIGHTS, rel=0.001)
-    assert 0 <= left(on_host=True) < TOKEN
+    assert 0 <= left(on_cpu=True) < TOKEN
 
 
-def test_a_pool_is_no_larger_than_is_useful_and_no_smaller_than_one_answer(model, caplog):
+def test_a_pool_is_no_larger_than_is_useful_and_no_smaller_than_one_response(model, caplog):
     assert builtin_kv_tokens(model, load_settings(), 8, 60 * GB, False) == 17 * 1024 + 128 * 256
     assert not caplog.text
     assert builtin_kv_tokens(model, load_settings(), 8, 10 * GB, False) == 1024 + 256

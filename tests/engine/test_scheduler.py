@@ -16,11 +16,13 @@ GROUPS = st.lists(
     st.integers(1, 40),
 )
 def test_whatever_fits_finishes_and_no_slot_is_shared_or_lost(groups, windows, spare, max_running, prefill_tokens):
-    capacities = {w: spare + max(slots_needed(w, prompt, max(answers)) for prompt, answers in groups) for w in windows}
+    capacities = {
+        w: spare + max(slots_needed(w, prompt, max(responses)) for prompt, responses in groups) for w in windows
+    }
     scheduler, lengths = Scheduler(capacities, max_running, prefill_tokens), {}
-    for prompt_length, answers in groups:
+    for prompt_length, responses in groups:
         prompt = Sequence([0] * prompt_length)
-        own = {Sequence([], prompt): length for length in answers}
+        own = {Sequence([], prompt): length for length in responses}
         scheduler.sequences += [prompt, *own]
         lengths |= own
 
@@ -39,12 +41,12 @@ def test_whatever_fits_finishes_and_no_slot_is_shared_or_lost(groups, windows, s
                 if sequence.prefix:
                     assert len(sequence.prefix.slots[window]) == min(sequence.offset, (window or 99) - 1)
         scheduler.slide(work)
-        for answer in [answer for answer in lengths if not answer.pending and not answer.prefix.pending]:
-            answer.tokens.append(0)
-            if len(answer.tokens) == lengths[answer]:
-                del lengths[answer]
-                scheduler.remove(answer)
-                if all(other.prefix is not answer.prefix for other in lengths):
-                    scheduler.remove(answer.prefix)
+        for response in [response for response in lengths if not response.pending and not response.prefix.pending]:
+            response.tokens.append(0)
+            if len(response.tokens) == lengths[response]:
+                del lengths[response]
+                scheduler.remove(response)
+                if all(other.prefix is not response.prefix for other in lengths):
+                    scheduler.remove(response.prefix)
     assert not lengths
     assert {window: pool.free for window, pool in scheduler.pools.items()} == capacities

@@ -18,8 +18,8 @@ from tailrace.engine.interface import Request
 from tailrace.engine.sampler import Sampling
 from tailrace.engine.vllm.options import check_vllm, engine_arguments, set_environment
 from tailrace.engine.vllm.sweeper import Sweeper
-from tailrace.engine.vllm.weights import HostWeights, read_shared
-from tailrace.model.network import outline
+from tailrace.engine.vllm.weights import CpuWeights, read_shared
+from tailrace.model.network import meta_model
 from tailrace.system.child import Child
 from tests import tiny
 from tests.engine.engines import REPACKING, assert_matches, drain, needs_vllm, weights_of
@@ -43,7 +43,7 @@ only_vllm = pytest.mark.parametrize("kind", [pytest.param("vllm", marks=needs_vl
 def test_what_cannot_work_is_refused_by_name(tiny_model, monkeypatch, family, word, message):
     monkeypatch.setitem(sys.modules, "vllm", None)
     with pytest.raises(InputError, match=message):
-        check_vllm(load_settings("rollout.engine=vllm", word), outline(tiny_model(family)))
+        check_vllm(load_settings("rollout.engine=vllm", word), meta_model(tiny_model(family)))
 
 
 def test_the_users_arguments_join_ours_and_may_size_the_memory():
@@ -67,7 +67,7 @@ def test_usage_statistics_are_off_unless_asked_for_and_sockets_are_always_local(
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 def test_an_update_in_the_trainers_names_is_read_as_its_checkpoint_would_be(tiny_model, family):
-    weights = HostWeights(tiny_model(family), torch.bfloat16, LoraSettings())
+    weights = CpuWeights(tiny_model(family), torch.bfloat16, LoraSettings())
     for seed in (0, 1):
         if seed:
             weights.apply(weights_of(tiny_model(family, seed)))
@@ -83,7 +83,7 @@ def test_a_missing_weight_is_named(tmp_path):
     del tensors[name := "model.layers.1.mlp.experts.2.up_proj.weight"]
     save_file(tensors, file)
     with pytest.raises(InputError, match=f"such as {name}"):
-        HostWeights(tmp_path, torch.float32, LoraSettings())
+        CpuWeights(tmp_path, torch.float32, LoraSettings())
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it looks in /dev/shm")
@@ -120,18 +120,18 @@ def test_a_build_that_reloads_weights_wrongly_is_refused_at_the_start(start, mod
 
 
 @only_vllm
-def test_running_answers_go_on_as_if_the_new_weights_had_always_been_there(start, model):
+def test_running_responses_go_on_as_if_the_new_weights_had_always_been_there(start, model):
     engine, request = start(model()), Request(0, tiny.tokens(280), 2, 10)
     engine.add(request)
     for _ in range(4):
         engine.step()
     engine.prepare(1, weights_of(model("llama", 1)))()
-    for answer in drain(engine)[0]:
+    for response in drain(engine)[0]:
         old, new = (
-            tiny.reference_logprobs(tiny.reference(model("llama", v)), request.prompt, answer.tokens) for v in (0, 1)
+            tiny.reference_logprobs(tiny.reference(model("llama", v)), request.prompt, response.tokens) for v in (0, 1)
         )
-        assert answer.versions == [0] * 4 + [1] * 6
-        torch.testing.assert_close(torch.tensor(answer.logprobs), torch.cat([old[:4], new[4:]]), atol=1e-5, rtol=0)
+        assert response.versions == [0] * 4 + [1] * 6
+        torch.testing.assert_close(torch.tensor(response.logprobs), torch.cat([old[:4], new[4:]]), atol=1e-5, rtol=0)
 
 
 @only_vllm

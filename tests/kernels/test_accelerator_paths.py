@@ -20,7 +20,9 @@ from tests.engine.engines import drain, weights_of
 
 @pytest.mark.parametrize("window", [None, 1, 20, 90])
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(4, 4, 8), (9, 3, 24), (2, 1, 128)])
-def test_paged_decoding_reads_the_prompt_and_the_answer_within_the_window(triton_device, window, heads, kv_heads, dim):
+def test_paged_decoding_reads_the_prompt_and_the_response_within_the_window(
+    triton_device, window, heads, kv_heads, dim
+):
     from tailrace.kernels.paged import decode
 
     torch.manual_seed(0)
@@ -84,7 +86,7 @@ def recordings(triton_device, monkeypatch):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="test_accelerator.py runs the real thing")
 @pytest.mark.parametrize(("family", "sizes"), [("gemma3_text", 2), ("qwen3_moe", 0)])
-def test_recorded_steps_follow_the_answers_and_the_weights(recordings, tiny_model, family, sizes):
+def test_recorded_steps_follow_the_responses_and_the_weights(recordings, tiny_model, family, sizes):
     model = load_model(tiny_model(family), torch.float32, tiny.CPU)
     engine = Engine(model, (), Sampling(), kv_tokens=300, max_running=10, prefill_tokens=6)
     for seed, shapes in enumerate([[(2, 7, 4), (7, 2, 6)], [(5, 2, 3)]]):
@@ -92,9 +94,9 @@ def test_recorded_steps_follow_the_answers_and_the_weights(recordings, tiny_mode
         engine.load(seed, weights_of(tiny_model(family, seed)))
         finished, reference = drain(engine, *requests), tiny.reference(tiny_model(family, seed))
         for request in requests:
-            for answer in finished[request.id]:
-                expected = tiny.reference_logprobs(reference, request.prompt, answer.tokens)
-                torch.testing.assert_close(torch.tensor(answer.logprobs), expected, atol=1e-5, rtol=0)
+            for response in finished[request.id]:
+                expected = tiny.reference_logprobs(reference, request.prompt, response.tokens)
+                torch.testing.assert_close(torch.tensor(response.logprobs), expected, atol=1e-5, rtol=0)
     assert len(recordings) == sizes
 
 
@@ -113,7 +115,7 @@ def flash(query, key, value, query_ends, key_ends, most_queries, most_keys, *, s
 @pytest.mark.parametrize("window", [None, 1, 4, 30])
 def test_sequences_of_varying_length_give_what_the_host_does(device, monkeypatch, window):
     def results(place, dtype):
-        groups = [(torch.ones(prompt), [torch.ones(n) for n in answers]) for prompt, answers in shapes]
+        groups = [(torch.ones(prompt), [torch.ones(n) for n in responses]) for prompt, responses in shapes]
         layout, inputs = PackedLayout(groups, place), [x.to(place, dtype).requires_grad_() for x in qkv]
         out = layout.attend(*inputs, 0, window, 0.2)
         return [x.float().cpu() for x in (out, *torch.autograd.grad(out, inputs, grad.to(place, dtype)))]
@@ -123,7 +125,7 @@ def test_sequences_of_varying_length_give_what_the_host_does(device, monkeypatch
     grad, *qkv = (torch.randn(106, heads, 64).bfloat16().float() for heads in (4, 4, 2, 2))
     expected = results(tiny.CPU, torch.float32)
     if device == tiny.CPU:
-        monkeypatch.setattr(varlen, "serves", lambda _: True)
+        monkeypatch.setattr(varlen, "supports", lambda _: True)
         monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", flash)
     dtype, tolerance = (torch.float32, 1e-4) if device == tiny.CPU else (torch.bfloat16, 0.15)
     torch.testing.assert_close(results(device, dtype), expected, atol=tolerance, rtol=0)

@@ -153,6 +153,6 @@ def test_a_broken_logit_gives_a_real_token_and_no_log_probability(dtype, bad, te
 
 
 def test_a_target_outside_the_vocabulary_is_refused():
-    assert cpu.serves(tiny.CPU)
+    assert cpu.supports(tiny.CPU)
     with pytest.raises(IndexError, match="not among the 5 tokens"):
         cpu.softmax_error_(torch.zeros(1, 5), torch.tensor([5]), 1)

@@ -23,11 +23,11 @@ def rollout(window):
     scheduler = Scheduler({window: 32}, max_running=1, prefill_tokens=3)
     cache = [torch.full((32, 2, 1, LENGTH), torch.nan)]
     prompt = Sequence([1] * 6)
-    answer = Sequence([], prompt)
-    scheduler.sequences += [prompt, answer]
+    response = Sequence([], prompt)
+    scheduler.sequences += [prompt, response]
     for _ in range(6):
         if not prompt.pending:
-            answer.tokens.append(1)
+            response.tokens.append(1)
         layout = CachedLayout(scheduler.schedule(), cache)
         yield layout.positions.tolist(), layout
         scheduler.slide(layout.work)

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from tailrace import InputError
 from tailrace.model.files import fetch_model, load_tokenizer, stop_tokens, weight_files
-from tailrace.model.network import hollow_model
+from tailrace.model.network import empty_model
 from tailrace.model.tensors import Reader
 from tests import tiny
 
@@ -29,7 +29,7 @@ def test_a_tied_head_is_read_as_transformers_reads_it(folder, stored):
     if stored == "head alone":
         del weights["model.embed_tokens.weight"]
     save_file(weights, folder / "model.safetensors")
-    hollow = hollow_model(folder, torch.float32).named_parameters()
+    hollow = empty_model(folder, torch.float32).named_parameters()
     read = {name: Reader(folder).fill(name, torch.empty(each.shape)) for name, each in hollow}
     torch.testing.assert_close(read, dict(tiny.reference(folder).named_parameters()), atol=0, rtol=0)
 

@@ -20,8 +20,8 @@ def test_equals_the_whole_computation(temperature, rich, whole):
     hidden, weight, targets, factors = problem()
     ids = torch.rand(300, 50).topk(3).indices
 
-    def loss(rows, reading):
-        logprobs, entropy, buckets = reading
+    def loss(rows, output):
+        logprobs, entropy, buckets = output
         terms = (logprobs + logprobs.mean()).exp() if whole else logprobs.exp()
         return (factors[rows] * (terms + entropy + buckets.exp() @ torch.arange(4.0) if rich else terms)).sum()
 
@@ -35,7 +35,7 @@ def test_equals_the_whole_computation(temperature, rich, whole):
     expected_grads = torch.autograd.grad(loss(slice(None), expected), (hidden, weight))
     head, chosen = Head(weight, torch.ones_like(weight), temperature, entropy_in_loss=rich), ids if rich else None
     if whole:
-        found = head.backward_whole(hidden, targets, lambda reading: loss(slice(None), reading), chosen)
+        found = head.backward_whole(hidden, targets, lambda output: loss(slice(None), output), chosen)
     else:
         found = head.backward(hidden, targets, loss, chosen)
     torch.testing.assert_close(tuple(found), expected)
@@ -44,12 +44,12 @@ def test_equals_the_whole_computation(temperature, rich, whole):
 
 def test_temperature_applies_to_the_log_probability():
     logits, head = torch.tensor([[2.0, 1.0, 0.0]], requires_grad=True), Head(torch.eye(3), None, 0.5)
-    for reading in (head.read(logits, torch.tensor([0])), head.backward(logits, torch.tensor([0]), total)):
-        assert reading.logprobs.item() == pytest.approx(-0.14293, abs=1e-5)
+    for output in (head.read(logits, torch.tensor([0])), head.backward(logits, torch.tensor([0]), total)):
+        assert output.logprobs.item() == pytest.approx(-0.14293, abs=1e-5)
 
 
-def total(_, reading):
-    return reading.logprobs.sum()
+def total(_, output):
+    return output.logprobs.sum()
 
 
 @pytest.mark.parametrize("entropy", [False, True])

@@ -9,20 +9,22 @@ pytestmark = pytest.mark.usefixtures("kernels")
 
 
 def packed_logprobs(model, groups):
-    layout = PackedLayout([(torch.tensor(p), [torch.tensor(a) for a in answers]) for p, answers in groups], tiny.CPU)
+    layout = PackedLayout(
+        [(torch.tensor(p), [torch.tensor(a) for a in responses]) for p, responses in groups], tiny.CPU
+    )
     hidden = hidden_states(model, layout.tokens, layout.positions, layout)[layout.predictors]
-    targets = torch.tensor([token for _, answers in groups for answer in answers for token in answer])
+    targets = torch.tensor([token for _, responses in groups for response in responses for token in response])
     return model.lm_head(hidden).log_softmax(-1).gather(1, targets[:, None])[:, 0]
 
 
 def assert_agrees_with_transformers(folder, shapes):
     groups = [
-        (tiny.tokens(prompt, seed), [tiny.tokens(length, 100 * seed + n) for n, length in enumerate(answers)])
-        for seed, (prompt, answers) in enumerate(shapes, 1)
+        (tiny.tokens(prompt, seed), [tiny.tokens(length, 100 * seed + n) for n, length in enumerate(responses)])
+        for seed, (prompt, responses) in enumerate(shapes, 1)
     ]
     ours, reference = tiny.ours(folder), tiny.reference(folder)
     found = packed_logprobs(ours, groups)
-    expected = torch.cat([tiny.reference_logprobs(reference, p, a) for p, answers in groups for a in answers])
+    expected = torch.cat([tiny.reference_logprobs(reference, p, a) for p, responses in groups for a in responses])
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
     found.mean().backward()
     expected.mean().backward()

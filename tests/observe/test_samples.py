@@ -1,35 +1,37 @@
 import pytest
 
-from tailrace.observe.samples import Episode, Sample, SampleAnswer, step_metrics, validation_metrics
+from tailrace.observe.samples import Episode, Sample, SampleResponse, step_metrics, validation_metrics
 
 
-def sample(source, *answers):
-    return Sample(0, source, "", "", list(answers))
+def sample(source, *responses):
+    return Sample(0, source, "", "", list(responses))
 
 
-def answer(reward, versions=((4, 2),), **extras):
-    return SampleAnswer("", sum(tokens for _, tokens in versions), False, list(versions), reward, extras)
+def response(reward, versions=((4, 2),), **extras):
+    return SampleResponse("", sum(tokens for _, tokens in versions), False, list(versions), reward, extras)
 
 
 def test_a_missing_score_is_left_out_of_the_means():
-    metrics = step_metrics(5, [sample("a", answer(1, [(2, 1), (4, 3)], mean=9, acc=1), answer(None), answer(0, acc=0))])
+    metrics = step_metrics(
+        5, [sample("a", response(1, [(2, 1), (4, 3)], mean=9, acc=1), response(None), response(0, acc=0))]
+    )
     assert (metrics["reward/mean"], metrics["reward/acc"]) == (0.5, 0.5)
     assert (metrics["staleness/max"], metrics["staleness/mean"], metrics["staleness/mixed_answers"]) == (2, 0.25, 1)
 
 
 def test_a_sample_gives_the_same_metrics_without_its_text_and_can_get_it_back():
-    written = SampleAnswer("call, 4", 5, False, [(4, 3)], 0.5, {"acc": 1}, episode=Episode(["call", "4"], calls=1))
+    written = SampleResponse("call, 4", 5, False, [(4, 3)], 0.5, {"acc": 1}, episode=Episode(["call", "4"], calls=1))
     whole = Sample(7, "a", "2 + 2?", "4", [written])
     brief = whole.without_text()
-    assert (brief.prompt, brief.answers[0].text, brief.answers[0].episode.turns) == ("", "", ["", ""])
+    assert (brief.prompt, brief.responses[0].text, brief.responses[0].episode.turns) == ("", "", ["", ""])
     assert step_metrics(5, [brief]) == step_metrics(5, [whole])
-    unscored = Sample(7, "a", "2 + 2?", "4", [SampleAnswer("call, 4", 5, False, [(4, 3)], episode=written.episode)])
+    unscored = Sample(7, "a", "2 + 2?", "4", [SampleResponse("call, 4", 5, False, [(4, 3)], episode=written.episode)])
     assert brief.with_text_of(unscored) == whole
 
 
 def test_validation_by_source():
     metrics = validation_metrics(
-        [sample("a", answer(1)), sample("a", answer(0)), sample("b", answer(1)), sample("b", answer(None))]
+        [sample("a", response(1)), sample("a", response(0)), sample("b", response(1)), sample("b", response(None))]
     )
     assert metrics["val/score"] == 0.5
     assert (metrics["val/a/score"], metrics["val/b/score"], metrics["val/missing"]) == (0.5, 0.5, 1)
@@ -37,14 +39,14 @@ def test_validation_by_source():
 
 @pytest.mark.parametrize(("wrong", "mean"), [(0, 0.1), (-1, -0.8), (0.5, 0.15)])
 def test_an_unscored_validation_response_counts_as_zero_or_the_lowest_score(wrong, mean):
-    answers = [answer(1, score=1, acc=1), answer(wrong, score=wrong, acc=0), *[answer(None)] * 8]
-    metrics = validation_metrics([sample("a", one) for one in answers], problems=range(10))
+    responses = [response(1, score=1, acc=1), response(wrong, score=wrong, acc=0), *[response(None)] * 8]
+    metrics = validation_metrics([sample("a", one) for one in responses], problems=range(10))
     assert (metrics["val/score"], metrics["val/missing"]) == (pytest.approx(mean), 8)
     assert [metrics[key] for key in ("val/acc", "val/a/mean@1", "val/a/pass@1")] == [0.1] * 3
 
 
 def test_a_validation_with_no_score_at_all():
-    samples = [sample("a", answer(None)), sample("b", answer(None))]
+    samples = [sample("a", response(None)), sample("b", response(None))]
     metrics = validation_metrics(samples, problems="xy")
     assert [metrics[key] for key in ("val/score", "val/a/score", "val/b/mean@1", "val/b/pass@1")] == [0] * 4
     assert validation_metrics(samples, rewarded=False, problems="xy") == {
@@ -56,8 +58,8 @@ def test_a_validation_with_no_score_at_all():
 
 
 def test_an_unscored_response_does_not_count_in_the_extras_of_another_source():
-    samples = [sample("code", answer(1, acc=1, tests=8)), sample("maths", answer(1, acc=1), answer(None))]
-    metrics = validation_metrics([*samples, sample("down", answer(None))])
+    samples = [sample("code", response(1, acc=1, tests=8)), sample("maths", response(1, acc=1), response(None))]
+    metrics = validation_metrics([*samples, sample("down", response(None))])
     assert (metrics["val/acc"], metrics["val/tests"]) == (0.5, 4)
     assert validation_metrics(samples)["val/tests"] == 8
 
@@ -65,7 +67,7 @@ def test_an_unscored_response_does_not_count_in_the_extras_of_another_source():
 def test_extras_named_like_our_own_metrics_are_kept_beside_them():
     names = ["mean", "std", "errors", "timeouts", "prompts", "missing", "truncated", "kl", "a/score", "extra/mean"]
     extras = {name: 10.0 + place for place, name in enumerate(names)}
-    samples = [sample("a", answer(1, **extras)), sample("b", answer(1, **extras))]
+    samples = [sample("a", response(1, **extras)), sample("b", response(1, **extras))]
     step, validation = step_metrics(5, samples), validation_metrics(samples)
     assert (step["reward/mean"], step["reward/extra/extra/mean"], step["reward/extra/errors"]) == (1, 10, 12)
     assert (validation["val/prompts"], validation["val/extra/prompts"], validation["val/mean"]) == (2, 14, 10)
@@ -74,16 +76,16 @@ def test_extras_named_like_our_own_metrics_are_kept_beside_them():
 
 
 def test_an_all_wrong_group_has_no_signal_however_its_reward_is_shaped():
-    assert not sample("a", *(answer(-1 + penalty, acc=0) for penalty in (0, -0.5, -1))).has_signal()
-    assert sample("a", answer(0.1), answer(0.2)).has_signal()
+    assert not sample("a", *(response(-1 + penalty, acc=0) for penalty in (0, -0.5, -1))).has_signal()
+    assert sample("a", response(0.1), response(0.2)).has_signal()
 
 
 def test_mean_and_pass_at_k_by_source():
     """The first problem stands in two rows. Two of its four tries are both wrong half of the time."""
 
     def sample(source, prompt, *right):
-        answers = [SampleAnswer("", 1, False, [], None if r is None else 2 * r - 1, {"acc": r or 0}) for r in right]
-        return Sample(0, source, prompt, "7", answers)
+        responses = [SampleResponse("", 1, False, [], None if r is None else 2 * r - 1, {"acc": r or 0}) for r in right]
+        return Sample(0, source, prompt, "7", responses)
 
     samples = [sample("a", "x", 1, 0), sample("a", "y", 0, None), sample("a", "x", 0, 0), sample("b", "x", 1, 1, 0)]
     found = {key: value for key, value in validation_metrics(samples, problems="xyxx").items() if "@" in key}

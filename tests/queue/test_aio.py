@@ -11,9 +11,9 @@ from tests.queue.common import eventually, kibibytes, rows, take, waiting
 def test_every_call_has_a_twin_with_its_signature():
     calls = [(tq.Client, name) for name in vars(tq.Client) if not name.startswith(("_", "async_")) and name != "close"]
     for owner, name in calls + [(tq, name) for name in tq.__all__ if name.startswith("kv_")]:
-        twin = getattr(owner, f"async_{name}")
-        assert inspect.iscoroutinefunction(twin)
-        assert inspect.signature(twin) == inspect.signature(getattr(owner, name))
+        async_version = getattr(owner, f"async_{name}")
+        assert inspect.iscoroutinefunction(async_version)
+        assert inspect.signature(async_version) == inspect.signature(getattr(owner, name))
 
 
 def test_hundreds_of_waits_hold_up_neither_the_loop_nor_each_other(client):

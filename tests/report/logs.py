@@ -3,7 +3,7 @@
 from contextlib import closing
 
 from tailrace.config import dump_settings, load_settings
-from tailrace.observe.samples import Sample, SampleAnswer
+from tailrace.observe.samples import Sample, SampleResponse
 from tailrace.rundir.directory import RunDirectory
 from tailrace.rundir.ledger import Entry
 
@@ -30,8 +30,8 @@ def line(step, **changes):
 
 
 def sample(prompt="say 1", text="1", **more):
-    answer = SampleAnswer(text, 1, False, [(0, 1)], **{"reward": 1.0, "spans": [(0, len(text))], **more})
-    return Sample(0, "source", prompt, "1", [answer])
+    response = SampleResponse(text, 1, False, [(0, 1)], **{"reward": 1.0, "spans": [(0, len(text))], **more})
+    return Sample(0, "source", prompt, "1", [response])
 
 
 def write(path, lines, samples=(), words=(), cause="it fell over"):

@@ -55,7 +55,7 @@ def test_pooling_keeps_the_time_of_every_state(story):
     assert all(a[2] <= b[1] + 0.002 for a, b in pairwise(sorted(lane.spans, key=lambda span: span[1])))
 
 
-def test_the_answers_that_fit_are_spread_over_the_run(tmp_path):
+def test_the_responses_that_fit_are_spread_over_the_run(tmp_path):
     run = logs.write(tmp_path, [logs.line(step) for step in range(1, 101)], [logs.sample("x" * 800)] * 3)
     run.write_samples("val", 50, [logs.sample("x" * 800)] * 100)
     sheets = some_sheets(run.samples, 40_000)

@@ -109,14 +109,14 @@ def test_a_real_run_is_followed_through_a_death_and_then_reported(run, page, sho
     assert [table(page, "outcomes")[0][key] for key in ("all", "trained", "stale")] == ["32", "32", "0"]
 
     group = run.lines("samples/step-000016")[0]
-    prompt, truth, *answers = page.locator(".group").first.locator(".text").all_text_contents()
-    assert (prompt, truth, answers) == (
+    prompt, truth, *responses = page.locator(".group").first.locator(".text").all_text_contents()
+    assert (prompt, truth, responses) == (
         group["prompt"],
         str(group["ground_truth"]),
         [a["text"] for a in group["answers"]],
     )
     titles = page.locator(".group .text span").evaluate_all("(spans) => spans.map((span) => span.title)")
-    assert titles == [f"version {version}" for answer in group["answers"] for version, _ in answer["spans"]]
+    assert titles == [f"version {version}" for response in group["answers"] for version, _ in response["spans"]]
 
 
 def test_runs_are_compared(tmp_path, page, show):
@@ -136,7 +136,7 @@ def test_runs_are_compared(tmp_path, page, show):
     assert page.locator(".group .text").first.text_content() == "asked in b/run"
 
 
-def test_answers_are_found_and_show_the_version_of_each_part(tmp_path, page, show):
+def test_responses_are_found_and_show_the_version_of_each_part(tmp_path, page, show):
     mixed = logs.sample("second", "a😀 tool é", spans=[(3, 2), (None, 6), (4, 1)], reward=-1, problem="timeout")
     logs.write(tmp_path, [logs.line(1)], [logs.sample("first"), mixed])
     show(tmp_path)

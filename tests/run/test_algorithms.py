@@ -57,7 +57,7 @@ def test_each_source_goes_to_its_own_teacher_whose_death_loses_nothing(run, tiny
     assert far == {row: row % 2 == 1 for row in range(16)}
 
 
-def test_pure_distillation_needs_no_answers_and_lowers_the_held_out_kl(run, tiny_model):
+def test_pure_distillation_needs_no_responses_and_lowers_the_held_out_kl(run, tiny_model):
     for name, numbers in (("train", "0123456"), ("val", "789")):
         (run.folder / f"{name}.csv").write_text("prompt\n" + "".join(f"say {n}\n" for n in numbers))
     settings = {
@@ -76,14 +76,14 @@ def test_pure_distillation_needs_no_answers_and_lowers_the_held_out_kl(run, tiny
     assert again["val/kl"] == pytest.approx(lines[-1]["val/kl"], rel=0.05)
 
 
-def test_answers_from_the_data(run, tiny_model):
+def test_responses_from_the_data(run, tiny_model):
     rows = [{"prompt": "say 1", "worked": ["yes no", "red " * 20]}, {"prompt": "say 2", "worked": 7}]
     (run.folder / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     words = [f"distill={tiny_model('llama', 1)}", "distill.loss=forward_kl", "distill.top_k=64", "reward=none"]
     (line,) = tailrace.train(*run.words, *words, "distill.response_key=worked", "train.steps=1")
-    answers, divergences = [([1, 3, 9], [4, 5, 2]), ([1, 3, 9], [6] * 8), ([1, 3, 10], [15, 2])], []
-    for prompt, answer in answers:
-        ids = torch.tensor([prompt + answer])
+    responses, divergences = [([1, 3, 9], [4, 5, 2]), ([1, 3, 9], [6] * 8), ([1, 3, 10], [15, 2])], []
+    for prompt, response in responses:
+        ids = torch.tensor([prompt + response])
         student, teacher = (tiny.reference(tiny_model("llama", n))(ids).logits[0, 2:-1].log_softmax(-1) for n in (0, 1))
         divergences += (teacher.exp() * (teacher - student)).sum(-1).tolist()
     assert (line["response_tokens"], line["response_length/truncated"]) == (13, pytest.approx(1 / 3))

@@ -8,7 +8,7 @@ import pytest
 
 import tailrace
 from tailrace.config import load_settings
-from tailrace.observe.samples import Episode, Sample, SampleAnswer
+from tailrace.observe.samples import Episode, Sample, SampleResponse
 from tailrace.run.workers.scoring import Scoring
 from tests import tiny
 from tests.run.harness import untimed
@@ -23,8 +23,8 @@ def words(run, tiny_model):
     return [*run.words, f"model.path={model}", "rollout.max_response_tokens=40"]
 
 
-def answers(run, step):
-    return [answer for group in run.lines(f"samples/step-{step:06d}") for answer in group["answers"]]
+def responses(run, step):
+    return [response for group in run.lines(f"samples/step-{step:06d}") for response in group["answers"]]
 
 
 def test_a_model_learns_to_call_a_tool_whose_output_is_outside_the_loss(run, words):
@@ -46,14 +46,14 @@ def test_a_model_learns_to_call_a_tool_whose_output_is_outside_the_loss(run, wor
     first, *lines = tailrace.train(*words, *more, tools=[look], reward=reward, eval=sampled)
     assert lines[-1]["val/score"] > first["val/score"] + 0.25
     assert lines[0]["logprob_gap"] < 1e-5 and lines[-1]["turns/mean"] == pytest.approx(1 + lines[-1]["reward/mean"])
-    assert lines[-1]["response_tokens"] == sum(n for answer in answers(run, 12) for _, n in answer["versions"])
-    called = [answer for answer in answers(run, 12) if len(answer["episode"]["turns"]) == 2]
-    assert all(answer["tokens"] >= 6 + sum(n for _, n in answer["versions"]) for answer in called)
-    assert all("red blue red" in answer["text"] for answer in called)
+    assert lines[-1]["response_tokens"] == sum(n for response in responses(run, 12) for _, n in response["versions"])
+    called = [response for response in responses(run, 12) if len(response["episode"]["turns"]) == 2]
+    assert all(response["tokens"] >= 6 + sum(n for _, n in response["versions"]) for response in called)
+    assert all("red blue red" in response["text"] for response in called)
 
 
 def test_episodes_wait_side_by_side_and_an_error_becomes_an_observation(run, words, caplog):
-    """No call returns before six are under way, in an engine that runs two answers at once and holds few more."""
+    """No call returns before six are under way, in an engine that runs two responses at once and holds few more."""
 
     def look() -> str:
         Path(gates, str(time.monotonic_ns())).touch()
@@ -66,7 +66,7 @@ def test_episodes_wait_side_by_side_and_an_error_becomes_an_observation(run, wor
     (line,) = tailrace.train(*words, *limits, "rollout.group_size=64", "train.steps=1", tools=[look])
     assert line["tools/timeouts"] == 0 and line["tools/errors"] == line["tools/calls"] >= 6
     assert line["logprob_gap"] < 1e-5
-    assert any("blue blue blue" in answer["text"] for answer in answers(run, 1))
+    assert any("blue blue blue" in response["text"] for response in responses(run, 1))
     assert "a call of a tool failed, and the model was told so (not shown again): LookupError" in caplog.text
 
 
@@ -100,14 +100,14 @@ def test_an_environment_gives_the_rewards_and_a_synchronous_run_still_repeats(ru
         histories.append(untimed(lines))
     assert histories[0] == histories[1]
     assert {(line["turns/mean"], line["logprob_gap"] < 1e-5) for line in lines} == {(3, True)}
-    for answer in answers(run, 1):
-        assert answer["reward"] == pytest.approx(sum(map(len, answer["episode"]["turns"])) / 100)
+    for response in responses(run, 1):
+        assert response["reward"] == pytest.approx(sum(map(len, response["episode"]["turns"])) / 100)
     assert [entry["row"] for entry in run.lines("ledger") if entry["outcome"] != "trained"] == [3]
     assert sum(line["reward/errors"] for line in lines) == 4
     assert "tools.environment failed" in caplog.text and "ZeroDivisionError" in caplog.text
 
 
-def test_each_answer_may_have_a_first_observation_of_its_own(run, words):
+def test_each_response_may_have_a_first_observation_of_its_own(run, words):
     class Dice:
         def reset(self):
             self.face = random.SystemRandom().choice(["red", "blue", "red yes"])
@@ -120,13 +120,13 @@ def test_each_answer_may_have_a_first_observation_of_its_own(run, words):
     (line,) = tailrace.train(*words, *more, reward={"function": None}, tools={"environment": Dice})
     assert line["logprob_gap"] < 1e-5
     faces = {3: "red", 4: "blue", 7: "red yes"}
-    finished = [answer for answer in answers(run, 1) if not answer["truncated"]]
-    assert {answer["reward"] for answer in finished} == set(faces)
-    assert all(answer["text"].startswith(faces[answer["reward"]]) for answer in finished)
+    finished = [response for response in responses(run, 1) if not response["truncated"]]
+    assert {response["reward"] for response in finished} == set(faces)
+    assert all(response["text"].startswith(faces[response["reward"]]) for response in finished)
 
 
 def test_tools_beside_an_environment_some_of_whose_resets_fail(run, words):
-    """The other answers of the group still share the long observation as their prompt."""
+    """The other responses of the group still share the long observation as their prompt."""
     resets = []
 
     class Flaky:
@@ -145,7 +145,7 @@ def test_tools_beside_an_environment_some_of_whose_resets_fail(run, words):
     tools = {"functions": [look], "environment": Flaky, "max_turns": 2}
     (line,) = tailrace.train(*words, "rollout.group_size=32", "train.steps=1", reward={"function": None}, tools=tools)
     assert line["reward/errors"] == 8 and line["tools/calls"] > 0
-    assert {answer["reward"] for answer in answers(run, 1)} == {None, 0, 1}
+    assert {response["reward"] for response in responses(run, 1)} == {None, 0, 1}
 
 
 def test_a_base_model_stops_at_its_templates_end_of_turn_and_the_reward_reads_its_special_tags(run, tmp_path):
@@ -164,15 +164,15 @@ def test_a_base_model_stops_at_its_templates_end_of_turn_and_the_reward_reads_it
     more = [f"model.path={model}", "rollout.group_size=32", "rollout.max_response_tokens=60", "train.steps=1"]
     data = {"train": str(prompts), "template_options": {"chat_template": template}}
     tailrace.train(*run.words, *more, data=data, reward=reward)
-    assert any(answer["reward"] for answer in answers(run, 1))
-    assert all(answer["reward"] == answer["text"].count("<think>") for answer in answers(run, 1))
-    assert not any("<|im_end|>" in answer["text"] for answer in answers(run, 1))
+    assert any(response["reward"] for response in responses(run, 1))
+    assert all(response["reward"] == response["text"].count("<think>") for response in responses(run, 1))
+    assert not any("<|im_end|>" in response["text"] for response in responses(run, 1))
 
 
 def test_a_built_in_scorer_reads_only_what_the_model_said_last():
     settings, episode = load_settings("tools=a.py:f"), Episode(["<tool_call>", "I do not know."])
     sample = Sample(
-        0, "default", "", "7", [SampleAnswer("<tool_call> 7 I do not know.", 9, False, [], episode=episode)]
+        0, "default", "", "7", [SampleResponse("<tool_call> 7 I do not know.", 9, False, [], episode=episode)]
     )
     with (scoring := Scoring(settings))._pool:
         assert scoring.submit(sample, {})[0].result(120).value == 0

@@ -17,15 +17,15 @@ def given(text, *later, tokenizer=None, max_tokens=99, **options):
     tokenizer = tokenizer or tiny.byte_tokenizer()
     template, messages = Template(tokenizer, None, options), [QUESTION, *later]
     prompt = Prompt(0, template.render(messages, None), "", "default", None, {}, messages, responses=[text])
-    (answer,) = GivenResponses(template, Decoder(tokenizer, STOPS), STOPS, max_tokens).group(prompt, 0).answers
-    return tokenizer.decode(prompt.tokens + answer.tokens), answer
+    (response,) = GivenResponses(template, Decoder(tokenizer, STOPS), STOPS, max_tokens).group(prompt, 0).responses
+    return tokenizer.decode(prompt.tokens + response.tokens), response
 
 
 @pytest.mark.parametrize("kind", ["byte-level", "sentencepiece"])
 @pytest.mark.parametrize("text", ["It is 4.", "It is 4.<|im_end|>", "It is 4.<|endoftext|>"])
 def test_a_response_follows_the_prompt_as_written_and_ends_as_the_template_ends_it(kind, text):
-    whole, answer = given(text, tokenizer=tiny.byte_tokenizer(kind))
-    assert whole.endswith("assistant\nIt is 4.<|im_end|>") and answer.stopped
+    whole, response = given(text, tokenizer=tiny.byte_tokenizer(kind))
+    assert whole.endswith("assistant\nIt is 4.<|im_end|>") and response.stopped
 
 
 def test_the_space_that_a_template_puts_before_a_response_is_kept():
@@ -48,6 +48,6 @@ def test_thoughts_that_the_template_opens_are_not_opened_twice(text):
 def test_a_huge_response_is_cut_without_being_tokenised_whole(monkeypatch):
     lengths, encode = [], Template.encode
     monkeypatch.setattr(Template, "encode", lambda self, text: lengths.append(len(text)) or encode(self, text))
-    whole, answer = given("word " * 10**6, max_tokens=12)
-    assert whole.endswith("assistant\nword word wo") and not answer.stopped
+    whole, response = given("word " * 10**6, max_tokens=12)
+    assert whole.endswith("assistant\nword word wo") and not response.stopped
     assert max(lengths) < 10_000

@@ -6,9 +6,9 @@ import pytest
 
 from tailrace.config import load_settings
 from tailrace.model.files import load_tokenizer
-from tailrace.observe.samples import Sample, SampleAnswer
+from tailrace.observe.samples import Sample, SampleResponse
 from tailrace.queue import Server, StorageUnit
-from tailrace.run.pipeline import Flow
+from tailrace.run.pipeline import Pipeline
 from tailrace.run.prompts import open_prompts
 from tailrace.run.rows import PARTITION, Job, connect, read_rows, to_batch
 from tailrace.rundir.checkpoints import Manifest
@@ -20,7 +20,7 @@ def parts(tmp_path, tiny_model):
     settings = load_settings({"data": file}, "train.groups_per_step=3", "max_staleness=0", "data.shuffle=false")
     prompts = open_prompts(settings, load_tokenizer(tiny_model()), (), training=True)
     with Server(capacity_bytes=1 << 20) as queue, connect(queue.address) as client:
-        yield Flow(settings, prompts, queue, client, Manifest(identity={})), queue, client
+        yield Pipeline(settings, prompts, queue, client, Manifest(identity={})), queue, client
 
 
 def take_jobs(client, count):
@@ -28,14 +28,14 @@ def take_jobs(client, count):
 
 
 def finish(client, row):
-    sample = Sample(row.decode("job", Job).prompt.row, "", "", None, [SampleAnswer("", 1, False, [(0, 1)], 1.0)])
-    client.put(to_batch([{"scored": sample, "sampler": 0}]), row.meta.copy())
+    sample = Sample(row.decode("job", Job).prompt.row, "", "", None, [SampleResponse("", 1, False, [(0, 1)], 1.0)])
+    client.put(to_batch([{"scored": sample, "rollout_logprobs": 0}]), row.meta.copy())
 
 
 @pytest.mark.parametrize("fate", ["cleared", "lost"])
 def test_one_row_that_cannot_be_read_costs_no_other(parts, monkeypatch, fate):
-    flow, queue, client = parts
-    flow.admit()
+    pipeline, queue, client = parts
+    pipeline.admit()
     rows, events, get_meta = take_jobs(client, 3), SimpleQueue(), client.get_meta
     finish(client, rows[0])
     finish(client, rows[2])
@@ -51,16 +51,16 @@ def test_one_row_that_cannot_be_read_costs_no_other(parts, monkeypatch, fate):
         return meta
 
     monkeypatch.setattr(client, "get_meta", with_a_mishap)
-    flow.watch(events.put)
+    pipeline.watch(events.put)
     for _ in rows:
         events.get(timeout=120)()
-    assert (flow.admission.ready, flow.admission.unfinished) == (2, 1)
-    flow.admit()
+    assert (pipeline.admission.ready, pipeline.admission.unfinished) == (2, 1)
+    pipeline.admit()
     (again,) = take_jobs(client, 1)
     assert again.decode("job", Job).prompt.row == 1
     finish(client, again)
     events.get(timeout=120)()
-    assert [sample.row for sample in flow.take_step().values()] == [0, 1, 2]
+    assert [sample.row for sample in pipeline.take_step().values()] == [0, 1, 2]
 
-    flow.undo_step()  # with nothing lost, nothing is generated again
-    assert [sample.row for sample in flow.take_step().values()] == [0, 1, 2]
+    pipeline.undo_step()  # with nothing lost, nothing is generated again
+    assert [sample.row for sample in pipeline.take_step().values()] == [0, 1, 2]

@@ -13,9 +13,9 @@ from tailrace.config import load_settings
 from tailrace.errors import InputError
 from tailrace.run import model_stamp
 from tailrace.run.checks import check_input
-from tailrace.run.fleet.monitor import Crew
+from tailrace.run.fleet.monitor import WorkerMonitor
 from tailrace.run.fleet.placement import Placement
-from tailrace.run.fleet.pools import Post
+from tailrace.run.fleet.pools import WorkerId
 from tailrace.run.model_stamp import ModelStamp
 
 CODE = """
@@ -83,12 +83,12 @@ def test_a_worker_that_would_get_other_weights_ends_the_run_by_name(run, tiny_mo
     plan, _ = check_input(settings, training=False)
     shutil.copy(tiny_model("llama", 1) / "model.safetensors", teacher)
     plan.for_role("rollout").check_models()  # which reads no teacher
-    (placement := Placement(launcher, settings)).arrange([post := Post("validator", 0)])
+    (placement := Placement(launcher, settings)).arrange([post := WorkerId("validator", 0)])
     refusal = r"distill.teacher: .*teacher has changed since the run started: model.safetensors has been rewritten"
-    with Crew(placement, settings, lend_cores=False) as crew, pytest.raises(InputError, match=refusal):
-        worker = crew.start(post, plan)
+    with WorkerMonitor(placement, settings, lend_cores=False) as monitor, pytest.raises(InputError, match=refusal):
+        worker = monitor.start(post, plan)
         while worker.status.state == "starting":
-            crew.poll("the validator")
+            monitor.poll("the validator")
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[2]
 FAMILIES = {"Qwen3-30B-A3B": "qwen3_moe", "Qwen3": "qwen3", "SmolLM2": "llama"}
 CALL = '<tool_call>{"name":"calculator","arguments":{"expression":"3+4"}}</tool_call>'
 WORDS, STOPS = (r"\boxed{7}", CALL), (2, 60, 61, 62, 63)
-# A random model is right, or calls a tool, by luck, which differs between CPUs. With this many answers it is sure to.
+# A random model is right, or calls a tool, by luck, which differs between CPUs. With this many responses it is sure to.
 SIZES = ["rollout.group_size=32", "rollout.max_response_tokens=20", "train.groups_per_step=8", "train.steps=3"]
 LAUNCH = """
 data.train_files=a.parquet data.val_files=b.parquet data.max_response_length=2000 data.train_batch_size=0

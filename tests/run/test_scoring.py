@@ -7,7 +7,7 @@ import pytest
 
 from tailrace import InputError, rewards
 from tailrace.config import load_settings
-from tailrace.observe.samples import Episode, Sample, SampleAnswer, step_metrics
+from tailrace.observe.samples import Episode, Sample, SampleResponse, step_metrics
 from tailrace.rewards import Score
 from tailrace.rewards.messages import CRASHED, TIMED_OUT
 from tailrace.run.workers.reward import Rewards
@@ -18,8 +18,8 @@ RIGHT, WRONG = Score(1, {"score": 1, "acc": 1}), Score(-1, {"score": -1, "acc": 
 
 
 def group(*texts, tokens=1, episode=None, **fields):
-    answers = [SampleAnswer(text, tokens, False, [(0, tokens)], episode=episode) for text in texts]
-    return Sample(0, "default", "", "12", answers, **fields)
+    responses = [SampleResponse(text, tokens, False, [(0, tokens)], episode=episode) for text in texts]
+    return Sample(0, "default", "", "12", responses, **fields)
 
 
 def given(judge, *scores, sample=None):
@@ -31,7 +31,7 @@ def given(judge, *scores, sample=None):
 
 
 def rewards_of(sample):
-    return [answer.reward for answer in sample.answers]
+    return [response.reward for response in sample.responses]
 
 
 def scored(sample, row=None, **reward):
@@ -55,7 +55,7 @@ def scored(sample, row=None, **reward):
 def test_what_an_unscored_response_gets(rule, expected):
     sample = given(Rewards(load_settings(f"reward.missing={rule}")), RIGHT, WRONG, TIMED_OUT, CRASHED, RAISED, DECLINED)
     assert rewards_of(sample) == [1, -1, *expected]
-    assert [answer.problem for answer in sample.answers] == [None, None, "timeout", "error", "error", None]
+    assert [response.problem for response in sample.responses] == [None, None, "timeout", "error", "error", None]
 
 
 @pytest.mark.parametrize("rule", ["low", "true", ".nan", "[1]"])
@@ -109,8 +109,8 @@ def test_only_an_environment_that_the_response_brought_down_gives_the_lowest_sco
         Episode(problem="timeout", provoked=True),
         Episode(problem="error"),
     ]
-    for answer, episode in zip(sample.answers, episodes, strict=True):
-        answer.episode = episode
+    for response, episode in zip(sample.responses, episodes, strict=True):
+        response.episode = episode
     Rewards(settings).give(sample, Scoring(settings).submit(sample, {}))
     assert rewards_of(sample) == [2, 1, 1, None]
 

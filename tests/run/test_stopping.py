@@ -102,7 +102,7 @@ def test_a_reward_that_always_raises_stops_the_run_with_its_traceback(run):
 
 
 def test_filtering_for_ever_stops_and_explains_itself(run):
-    """The overlong penalty makes the rewards of some groups differ, but all their answers are wrong."""
+    """The overlong penalty makes the rewards of some groups differ, but all their responses are wrong."""
     words = ["algorithm=dapo", "algorithm.overlong_buffer=2", "rollout.max_response_tokens=2"]
     with pytest.raises(tailrace.RunError, match="256 groups in a row were filtered"):
         tailrace.train(*run.words, *words, reward=lambda: {"score": -1})
@@ -131,7 +131,7 @@ def test_a_finished_run_can_be_extended_in_another_precision_and_without_forks(r
     words = [*run.words, f"model.path={tiny_model('qwen3_moe')}", "max_staleness=0"]
     first = tailrace.train(*words, "train.steps=2", "model.dtype=bfloat16")
     (exact,) = tailrace.train(*words, "train.steps=1", run_dir=run.folder / "float32")
-    monkeypatch.setattr("tailrace.run.fleet.local.is_host", lambda _: False)
+    monkeypatch.setattr("tailrace.run.fleet.local.is_cpu", lambda _: False)
     monkeypatch.setattr("tailrace.api._launcher", lambda settings: LocalLauncher(settings.device))
     second = tailrace.train(*words, "train.steps=4")
     assert second[:2] == first

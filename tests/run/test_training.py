@@ -9,7 +9,7 @@ import torch
 
 import tailrace
 from tailrace.config import load_settings
-from tailrace.observe.samples import Sample, SampleAnswer
+from tailrace.observe.samples import Sample, SampleResponse
 from tailrace.run.rows import Row
 from tailrace.run.workers import trainer
 from tests import tiny
@@ -17,7 +17,7 @@ from tests.run.harness import untimed
 
 
 def test_a_tiny_model_learns_to_repeat_a_word(run, capsys):
-    """From Python, with a closure as the reward. The right word depends on the prompt, so no fixed answer will do."""
+    """From Python, with a closure as the reward. The right word depends on the prompt, so no fixed response will do."""
     words = ["yes", "no", "red", "blue"]
     (data := run.folder / "words.csv").write_text("prompt,answer\n" + "".join(f"say {w},{w}\n" for w in words))
     settings = {
@@ -102,13 +102,13 @@ def test_a_slow_group_can_be_dropped_instead(run):
 
 
 def test_the_trainer_checks_staleness_again():
-    sample = Sample(7, "", "", "", [SampleAnswer("", 2, False, [(3, 1), (4, 1)], 1.0)])
+    sample = Sample(7, "", "", "", [SampleResponse("", 2, False, [(3, 1), (4, 1)], 1.0)])
     with pytest.raises(tailrace.RunError, match="row 7 has tokens of version 3"):
         trainer._group(Row(None, {"scored": msgspec.json.encode(sample)}), 6, load_settings())
 
 
-def test_weights_reach_unfinished_answers_on_two_workers(run):
-    """Answers of very different lengths: steps are taken on short ones while the long ones are under way."""
+def test_weights_reach_unfinished_responses_on_two_workers(run):
+    """Responses of very different lengths: steps are taken on short ones while the long ones are under way."""
     run.write_prompts("train", [5] * 25)
     words = ["rollout.workers=2", "rollout.max_response_tokens=300", "max_staleness=3", "train.publish_every=2"]
     run.train(*words, "train.epochs=1")
@@ -116,10 +116,12 @@ def test_weights_reach_unfinished_answers_on_two_workers(run):
     assert sorted(entry["row"] for entry in ledger) == list(range(25))
     assert Counter(entry["step"] for entry in ledger) == dict.fromkeys(range(1, 13), 2) | {13: 1}
     assert all(entry["step"] - 1 - entry["min_version"] <= 3 for entry in ledger)
-    answers = [a for step in range(1, 14) for group in run.lines(f"samples/step-{step:06d}") for a in group["answers"]]
-    assert {version % 2 for answer in answers for version, _ in answer["versions"]} == {0}
-    assert any(len(answer["versions"]) > 1 for answer in answers)
-    long_texts = [answer["text"] for answer in answers if answer["tokens"] > 8]
+    responses = [
+        a for step in range(1, 14) for group in run.lines(f"samples/step-{step:06d}") for a in group["answers"]
+    ]
+    assert {version % 2 for response in responses for version, _ in response["versions"]} == {0}
+    assert any(len(response["versions"]) > 1 for response in responses)
+    long_texts = [response["text"] for response in responses if response["tokens"] > 8]
     assert len(set(long_texts)) == len(long_texts) > 25
 
 

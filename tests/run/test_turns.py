@@ -51,16 +51,16 @@ class Game:
         self.events.get(timeout=120)()
 
     def add(self, request):
-        self.request, (self.answer,) = request, request.new_answers()
+        self.request, (self.response,) = request, request.new_responses()
 
     def reply(self, request_id, index, tokens):
         self.replied = tokens and self.tokenizer.decode(tokens)
-        self.answer.goes_on_after(tokens, 999)
+        self.response.goes_on_after(tokens, 999)
 
     def say(self, text):
         for token in [*self.tokenizer.encode(text), 2]:
-            self.answer.write(token, 0.0, 0, STOPS)
-        self.turns.append((self.request, 0, self.answer))
+            self.response.write(token, 0.0, 0, STOPS)
+        self.turns.append((self.request, 0, self.response))
         self.episodes.advance()
         self.events.get(timeout=120)()
         return self.replied
@@ -104,7 +104,7 @@ def test_the_first_turn_begins_with_the_message_that_it_continues(play):
 def test_an_action_that_takes_the_environment_down_is_marked(play):
     game = play()
     assert game.say("crash") is None
-    (episode,) = game.episodes.finish(game.request, [game.answer])
+    (episode,) = game.episodes.finish(game.request, [game.response])
     assert (episode.problem, episode.provoked) == ("error", True)
 
 

@@ -23,7 +23,7 @@ def test_each_familys_form(turn):
 
 
 @pytest.mark.parametrize("turn", ["", "18", "[]", "[1, 2]", '{"name": "Ada"}', f"Like {ADD}", "[" * 100_000])
-def test_an_answer_is_no_call(turn):
+def test_an_response_is_no_call(turn):
     assert read_calls(turn) == []
 
 

@@ -12,7 +12,7 @@ import pytest
 
 from tailrace import InputError
 from tailrace.config.settings import ToolSettings
-from tailrace.tools import Call, Close, Outcome, Reset, Step, Task, ToolHost
+from tailrace.tools import Call, Close, Outcome, Reset, Step, Task, ToolPool
 from tests.queue.common import eventually
 
 CODE = '''
@@ -119,8 +119,8 @@ def start(tmp_path, request):
         settings = ToolSettings(
             functions=functions, environment=environment and f"{file}:{environment}", timeout_s=timeout_s, **more
         )
-        request.addfinalizer((host := ToolHost(settings)).close)
-        return host
+        request.addfinalizer((pool := ToolPool(settings)).close)
+        return pool
 
     return start
 
@@ -133,12 +133,12 @@ def pass_time(monkeypatch):
     return passed.append
 
 
-def call(host, name, **arguments):
-    return host.submit(Call(name, arguments)).result(120)
+def call(pool, name, **arguments):
+    return pool.submit(Call(name, arguments)).result(120)
 
 
 def test_a_signature_is_the_schema_and_the_check(start):
-    host = start("add", "echo", "meet", "misbehave")
+    pool = start("add", "echo", "meet", "misbehave")
     properties = {
         "a": {"type": "integer"},
         "json": {"type": "number", "default": 0.5, "description": "The other."},
@@ -146,25 +146,25 @@ def test_a_signature_is_the_schema_and_the_check(start):
     }
     parameters = {"type": "object", "properties": properties, "required": ["a"]}
     described = {"name": "add", "description": "Add two numbers.", "parameters": parameters}
-    assert host.schemas[0] == {"type": "function", "function": described}
-    assert call(host, "add", a="2") == Outcome('{"sum": 2.5}')
-    assert call(host, "echo", text=7) == Outcome("7?")
+    assert pool.schemas[0] == {"type": "function", "function": described}
+    assert call(pool, "add", a="2") == Outcome('{"sum": 2.5}')
+    assert call(pool, "echo", text=7) == Outcome("7?")
     for outcome, message in [
-        (call(host, "add", a="two", b=1), "wrong arguments for add: a: Input should be a valid integer.*; b: Extra"),
-        (call(host, "sub"), "there is no tool 'sub'; the tools are add, echo"),
-        (call(host, "misbehave", how="x"), "^KeyError: 'x'$"),
-        (call(host, "misbehave", how="exit"), "SystemExit"),
-        (call(host, "misbehave", how="stop"), "StopIteration"),
+        (call(pool, "add", a="two", b=1), "wrong arguments for add: a: Input should be a valid integer.*; b: Extra"),
+        (call(pool, "sub"), "there is no tool 'sub'; the tools are add, echo"),
+        (call(pool, "misbehave", how="x"), "^KeyError: 'x'$"),
+        (call(pool, "misbehave", how="exit"), "SystemExit"),
+        (call(pool, "misbehave", how="stop"), "StopIteration"),
     ]:
         assert outcome.problem == "error" and re.search(message, outcome.text)
-    assert {future.result(60) for future in [host.submit(Call("meet")) for _ in range(40)]} == {Outcome("true")}
+    assert {future.result(60) for future in [pool.submit(Call("meet")) for _ in range(40)]} == {Outcome("true")}
 
 
 @pytest.mark.parametrize(("how", "problem"), [("hang", "timeout"), ("hog", "timeout"), ("crash", "error")])
 def test_a_stuck_or_dead_process_gives_an_outcome_and_is_replaced(start, tmp_path, pass_time, how, problem):
-    host = start("misbehave", timeout_s=600)
-    first = int(call(host, "misbehave", how="pid").text)
-    future = host.submit(Call("misbehave", {"how": how}))
+    pool = start("misbehave", timeout_s=600)
+    first = int(call(pool, "misbehave", how="pid").text)
+    future = pool.submit(Call("misbehave", {"how": how}))
     eventually((tmp_path / how).exists)
     pass_time(0 if how == "crash" else 600)
     outcome = future.result(60)
@@ -173,24 +173,24 @@ def test_a_stuck_or_dead_process_gives_an_outcome_and_is_replaced(start, tmp_pat
         ("error", "the tools' process exited with status 3"),
     ]
     assert outcome.problem == problem
-    second = int(call(host, "misbehave", how="pid").text)
+    second = int(call(pool, "misbehave", how="pid").text)
     eventually(lambda: not psutil.pid_exists(first))
-    host.close()
+    pool.close()
     assert not psutil.pid_exists(second)
 
 
 def test_an_episode_keeps_its_state_while_its_process_is_being_retired(start, tmp_path, pass_time):
-    host, closed = start("misbehave", environment="Count", timeout_s=600), tmp_path / "closed"
-    first = int(call(host, "misbehave", how="pid").text)
-    assert host.submit(Reset(0, Task("", "", str(closed), {}, 2))).result(60) == Outcome('{"left": 2}')
-    assert host.submit(Step(0, "a")).result(60) == Outcome("a 1", 0.5)
-    hung = host.submit(Call("misbehave", {"how": "hang"}))
+    pool, closed = start("misbehave", environment="Count", timeout_s=600), tmp_path / "closed"
+    first = int(call(pool, "misbehave", how="pid").text)
+    assert pool.submit(Reset(0, Task("", "", str(closed), {}, 2))).result(60) == Outcome('{"left": 2}')
+    assert pool.submit(Step(0, "a")).result(60) == Outcome("a 1", 0.5)
+    hung = pool.submit(Call("misbehave", {"how": "hang"}))
     eventually((tmp_path / "hang").exists)
     pass_time(600)
     assert hung.result(60).problem == "timeout"
-    assert host.submit(Step(0, "b")).result(60) == Outcome("b 0", 0.5, done=True)
-    assert "step must return (observation, a finite reward, done), not 7" in host.submit(Step(0, "")).result(60).text
-    host.submit(Close(0))
+    assert pool.submit(Step(0, "b")).result(60) == Outcome("b 0", 0.5, done=True)
+    assert "step must return (observation, a finite reward, done), not 7" in pool.submit(Step(0, "")).result(60).text
+    pool.submit(Close(0))
     eventually(lambda: not psutil.pid_exists(first))
     assert closed.exists()
 
@@ -201,18 +201,18 @@ def noted(folder, what):
 
 def test_closing_the_host_closes_every_environment_at_once_and_opens_no_more(start, tmp_path):
     """Of eight, two are closing in the host's two places, two wait for a place to close in, and four are idle."""
-    host = start(environment="Slow", max_concurrent=2)
+    pool = start(environment="Slow", max_concurrent=2)
 
     def reset(number):
-        return host.submit(Reset(number, Task("close", "", str(tmp_path), {}, number)))
+        return pool.submit(Reset(number, Task("close", "", str(tmp_path), {}, number)))
 
     assert {future.result(60) for future in [reset(number) for number in range(8)]} == {Outcome()}
     for number in range(4):
-        host.submit(Close(number))
+        pool.submit(Close(number))
     queued = reset(8)
     eventually(lambda: noted(tmp_path, "close") == {0, 1})
     with ThreadPoolExecutor() as threads:
-        closing = threads.submit(host.close, 120)
+        closing = threads.submit(pool.close, 120)
         eventually(lambda: noted(tmp_path, "close") == set(range(8)))
         late = reset(9)
         (tmp_path / "go").touch()
@@ -222,43 +222,43 @@ def test_closing_the_host_closes_every_environment_at_once_and_opens_no_more(sta
 
 
 def test_a_close_that_never_returns_is_given_up_at_the_deadline(start, tmp_path):
-    host = start("misbehave", environment="Slow", timeout_s=3600)
-    pid = int(call(host, "misbehave", how="pid").text)
-    host.submit(Reset(0, Task("close", "", str(tmp_path), {}, 0))).result(60)
-    assert host.close(0.3) == 1
+    pool = start("misbehave", environment="Slow", timeout_s=3600)
+    pid = int(call(pool, "misbehave", how="pid").text)
+    pool.submit(Reset(0, Task("close", "", str(tmp_path), {}, 0))).result(60)
+    assert pool.close(0.3) == 1
     eventually(lambda: not psutil.pid_exists(pid))
 
 
 @pytest.mark.parametrize(("kind", "stuck"), [("Slow", "reset"), ("Slow", "step"), ("SlowAsync", "began")])
 def test_an_environment_is_closed_though_its_reset_or_step_never_returns(start, tmp_path, monkeypatch, kind, stuck):
     monkeypatch.setattr("tailrace.tools.pool._PATIENCE_S", 0.01)
-    host = start(environment=kind)
-    reset = host.submit(Reset(0, Task(stuck if kind == "Slow" else "", "", str(tmp_path), {}, 0)))
+    pool = start(environment=kind)
+    reset = pool.submit(Reset(0, Task(stuck if kind == "Slow" else "", "", str(tmp_path), {}, 0)))
     if stuck != "reset":
         reset.result(60)
-        host.submit(Step(0, ""))
+        pool.submit(Step(0, ""))
     eventually(lambda: noted(tmp_path, stuck))
-    assert host.submit(Close(0)).result(60) == Outcome()
+    assert pool.submit(Close(0)).result(60) == Outcome()
     assert noted(tmp_path, "closed") == {0}
 
 
 def test_closing_waits_for_a_step_that_is_under_way(start, tmp_path):
     """A database connection can be closed only from the thread that opened it."""
-    host = start(environment="Stored")
-    host.submit(Reset(0, Task("step", "", str(tmp_path), {}, 0))).result(60)
-    host.submit(Step(0, ""))
+    pool = start(environment="Stored")
+    pool.submit(Reset(0, Task("step", "", str(tmp_path), {}, 0))).result(60)
+    pool.submit(Step(0, ""))
     eventually(lambda: noted(tmp_path, "step"))
     with ThreadPoolExecutor() as threads:
-        closing = threads.submit(host.close, 120)
-        eventually(lambda: host.submit(Call("none")).done())
+        closing = threads.submit(pool.close, 120)
+        eventually(lambda: pool.submit(Call("none")).done())
         (tmp_path / "go").touch()
         assert closing.result() == 0
     assert noted(tmp_path, "closed") == {0}
 
 
 def test_waiting_for_a_place_is_not_held_against_a_call(start, tmp_path, pass_time):
-    host = start("wait", timeout_s=600, max_concurrent=1)
-    futures = [host.submit(Call("wait", {"file": str(tmp_path / name)})) for name in "abc"]
+    pool = start("wait", timeout_s=600, max_concurrent=1)
+    futures = [pool.submit(Call("wait", {"file": str(tmp_path / name)})) for name in "abc"]
     for name, future in zip("abc", futures, strict=True):
         eventually((tmp_path / f"{name}-began").exists)
         assert len(list(tmp_path.glob("*-began"))) == "abc".index(name) + 1
@@ -269,23 +269,23 @@ def test_waiting_for_a_place_is_not_held_against_a_call(start, tmp_path, pass_ti
 
 @pytest.mark.parametrize("how", ["hang", "crash", "raise"])
 def test_a_step_that_never_returns_is_put_down_to_its_action(start, tmp_path, pass_time, how):
-    host = start(environment="Fragile", timeout_s=600)
+    pool = start(environment="Fragile", timeout_s=600)
     for number in (0, 1):
-        host.submit(Reset(number, Task("", "", "", {}, 0))).result(60)
-    future = host.submit(Step(0, how))
+        pool.submit(Reset(number, Task("", "", "", {}, 0))).result(60)
+    future = pool.submit(Step(0, how))
     eventually((tmp_path / how).exists)
     if how == "hang":
-        assert not host.submit(Step(1, "pid")).result(60).problem  # so the host has heard that the first has begun
+        assert not pool.submit(Step(1, "pid")).result(60).problem  # so the host has heard that the first has begun
         pass_time(600)
     assert future.result(60).problem and future.result().provoked == (how != "raise")
-    assert not host.submit(Step(1, "pid")).result(60).provoked
-    host.close(0)
+    assert not pool.submit(Step(1, "pid")).result(60).provoked
+    pool.close(0)
 
 
 def test_a_gymnasium_environment_keeps_to_one_thread(start):
-    host, task = start(environment="Gym"), Task("", "", "", {}, 0)
-    assert {done.result(60) for done in [host.submit(Reset(n, task)) for n in range(16)]} == {Outcome("begin")}
-    steps = [host.submit(Step(n, f"select {n}")) for n in reversed(range(16))]
+    pool, task = start(environment="Gym"), Task("", "", "", {}, 0)
+    assert {done.result(60) for done in [pool.submit(Reset(n, task)) for n in range(16)]} == {Outcome("begin")}
+    steps = [pool.submit(Step(n, f"select {n}")) for n in reversed(range(16))]
     assert [step.result(60) for step in steps] == [Outcome(str(n), 1, done=True) for n in reversed(range(16))]
 
 
@@ -297,9 +297,9 @@ def test_a_partial_of_a_function_from_a_script_with_postponed_annotations(start)
         "def rep(times, x: Literal['a']) -> Nope:",
     ]
     exec("\n".join(lines) + " return x * times", script)
-    host = start(functools.partial(script["rep"], times=10**7))
-    assert list(host.schemas[0]["function"]["parameters"]["properties"]) == ["x"]
-    assert call(host, "rep", x="a").text == "a" * 512 * 64
+    pool = start(functools.partial(script["rep"], times=10**7))
+    assert list(pool.schemas[0]["function"]["parameters"]["properties"]) == ["x"]
+    assert call(pool, "rep", x="a").text == "a" * 512 * 64
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 import torch
 
 from tailrace.config import load_settings
-from tailrace.trainer.batches import Answer, Group
+from tailrace.trainer.batches import Group, Response
 from tailrace.trainer.policy import Policy
 from tailrace.trainer.step import Trainer
 from tests import tiny
@@ -14,13 +14,13 @@ def make_trainer(folder, *words, dtype=torch.float32):
     return Trainer(Policy(tiny.ours(folder), dtype, settings), settings)
 
 
-def make_group(prompt, answers, logprobs, rewards):
+def make_group(prompt, responses, logprobs, rewards):
     """A negative id stands for a token that a tool wrote."""
     return Group(
         torch.tensor(prompt),
         [
-            Answer(ids.abs(), ids >= 0, reward, {"sampler": torch.as_tensor(values).detach()})
-            for ids, values, reward in zip(map(torch.tensor, answers), logprobs, rewards, strict=True)
+            Response(ids.abs(), ids >= 0, reward, {"rollout_logprobs": torch.as_tensor(values).detach()})
+            for ids, values, reward in zip(map(torch.tensor, responses), logprobs, rewards, strict=True)
         ],
     )
 
@@ -29,14 +29,14 @@ def stale_groups(folder, temperature=1.0, lag=0.7):
     """Recorded log-probabilities far enough from the model's for every kind of clipping to occur, and tool output."""
     reference, groups, noise = tiny.reference(folder), [], torch.Generator().manual_seed(0)
     for n, rewards in enumerate(REWARDS):
-        prompt, answers, recorded = [1, tiny.EOS, *tiny.tokens(3 * n, n)], [], []
+        prompt, responses, recorded = [1, tiny.EOS, *tiny.tokens(3 * n, n)], [], []
         for k in range(4):
             tokens = [*tiny.tokens((5 * k + 3 * n) % 11, 10 * n + k), tiny.EOS]
             own = torch.tensor([k < 2 or len(tokens) < 6 or place not in (0, 3, 4) for place in range(len(tokens))])
             exact = tiny.reference_logprobs(reference, prompt, tokens, temperature)[own]
-            answers.append(torch.where(own, torch.tensor(tokens), -torch.tensor(tokens)).tolist())
+            responses.append(torch.where(own, torch.tensor(tokens), -torch.tensor(tokens)).tolist())
             recorded.append(exact + lag * torch.randn(len(exact), generator=noise))
-        groups.append(make_group(prompt, answers, recorded, rewards))
+        groups.append(make_group(prompt, responses, recorded, rewards))
     return groups
 
 

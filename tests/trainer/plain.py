@@ -9,16 +9,16 @@ import torch
 
 
 def outputs(model, groups, temperature):
-    """For each answer, at its sampled tokens: the distribution, the hidden state and the token."""
-    pairs = [(group.prompt, answer) for group in groups for answer in group.answers]
-    sequences = [torch.cat([prompt, answer.tokens]) for prompt, answer in pairs]
+    """For each response, at its sampled tokens: the distribution, the hidden state and the token."""
+    pairs = [(group.prompt, response) for group in groups for response in group.responses]
+    sequences = [torch.cat([prompt, response.tokens]) for prompt, response in pairs]
     ids = torch.nn.utils.rnn.pad_sequence(sequences, batch_first=True, padding_value=2)
     mask = torch.arange(ids.shape[1]) < torch.tensor([len(sequence) for sequence in sequences])[:, None]
     out, found = model(ids, attention_mask=mask, output_hidden_states=True), {}
-    for row, (prompt, answer) in enumerate(pairs):
-        places = answer.sampled.nonzero()[:, 0] + len(prompt) - 1
+    for row, (prompt, response) in enumerate(pairs):
+        places = response.loss_mask.nonzero()[:, 0] + len(prompt) - 1
         probabilities = (out.logits[row, places].double() / temperature).softmax(-1)
-        found[answer] = probabilities, out.hidden_states[-1][row, places], answer.tokens[answer.sampled]
+        found[response] = probabilities, out.hidden_states[-1][row, places], response.tokens[response.loss_mask]
     return found
 
 
@@ -43,11 +43,15 @@ class Plain:
 
     def losses(self, groups):
         """One for each update, of the model as it is then."""
-        kept = [[answer for answer in g.answers if answer.reward is not None or not self.rewarded] for g in groups]
+        kept = [
+            [response for response in g.responses if response.reward is not None or not self.rewarded] for g in groups
+        ]
         with torch.no_grad():
             start = outputs(self.model, groups, self.temperature)
-            self.start = {answer: logprobs(output) for answer, output in start.items()}
-            self.old = {n: n.known["sampler"] if self.a.correction == "ratio" else self.start[n] for n in start}
+            self.start = {response: logprobs(output) for response, output in start.items()}
+            self.old = {
+                n: n.per_token["rollout_logprobs"] if self.a.correction == "ratio" else self.start[n] for n in start
+            }
             self.values = self.value_head and {n: self.value_head(hidden)[:, 0] for n, (_, hidden, _) in start.items()}
             self.fixed = self.reference and outputs(self.reference, groups, self.temperature)
             self.taught = self.teacher and outputs(self.teacher, groups, self.temperature)
@@ -56,7 +60,7 @@ class Plain:
         size = len(groups) // self.settings.train.mini_batches
         for first in list(range(0, len(groups), size)) * self.settings.train.passes:
             now = outputs(self.model, groups, self.temperature)
-            losses = [self.token_losses(n, now[n]) for answers in kept[first : first + size] for n in answers]
+            losses = [self.token_losses(n, now[n]) for responses in kept[first : first + size] for n in responses]
             total = sum(loss.sum() for loss in losses)
             yield {
                 "token-mean": torch.cat(losses).mean(),
@@ -68,10 +72,10 @@ class Plain:
 
     def credit(self, kept):
         a, self.advantages, self.returns = self.a, {}, {}
-        for answers in kept:
-            rewards = {n: [0.0] * (len(self.old[n]) - 1) + [n.reward] for n in answers}
+        for responses in kept:
+            rewards = {n: [0.0] * (len(self.old[n]) - 1) + [n.reward] for n in responses}
             if a.kl_reward_coef:
-                for n in answers:
+                for n in responses:
                     gaps = (self.old[n] - logprobs(self.fixed[n])).tolist()
                     rewards[n] = [r - a.kl_reward_coef * gap for r, gap in zip(rewards[n], gaps, strict=True)]
             totals = [sum(own) for own in rewards.values()]
@@ -97,13 +101,13 @@ class Plain:
         loss = torch.maximum(-advantage * ratio, -advantage * ratio.clamp(1 - low, 1 + high))
         return torch.where(advantage < 0, torch.minimum(loss, -advantage * most), loss) if dual else loss
 
-    def token_losses(self, answer, output):
-        a, (p, hidden, _), new, old = self.a, output, logprobs(output), self.old[answer]
-        lag, ratio, loss = old - answer.known["sampler"], (new - old).exp(), 0
+    def token_losses(self, response, output):
+        a, (p, hidden, _), new, old = self.a, output, logprobs(output), self.old[response]
+        lag, ratio, loss = old - response.per_token["rollout_logprobs"], (new - old).exp(), 0
         weight = {"token": lag.exp(), "sequence": lag.sum().exp()}.get(a.correction, torch.ones(()))
         weight = weight.clamp(max=a.correction_cap)
         if self.rewarded:
-            advantage = self.advantages[answer]
+            advantage = self.advantages[response]
             if a.loss == "gspo":  # the paper's two forms; the second is for tokens that weigh differently
                 whole = (new - old).mean().exp()
                 by_token = whole.detach() * new.exp() / new.exp().detach()
@@ -115,13 +119,13 @@ class Plain:
             loss += self.settings.distill.task_coef * weight * policy
         loss += a.entropy_coef * (p * p.log()).sum(-1)
         if a.kl_coef:
-            loss += a.kl_coef * estimate(a.kl_estimator, new - logprobs(self.fixed[answer]))
+            loss += a.kl_coef * estimate(a.kl_estimator, new - logprobs(self.fixed[response]))
         if self.value_head:
-            value, was, target = self.value_head(hidden)[:, 0], self.values[answer], self.returns[answer]
+            value, was, target = self.value_head(hidden)[:, 0], self.values[response], self.returns[response]
             near = was + (value - was).clamp(-a.value_clip, a.value_clip)
             loss += a.value_coef * torch.maximum((value - target) ** 2, (near - target) ** 2) / 2
         if self.teacher:
-            distill = self.distillation(p, new, self.taught[answer])
+            distill = self.distillation(p, new, self.taught[response])
             if self.settings.distill.loss == "k1":
                 distill = weight * self.clipped(ratio, -distill.detach(), bounds=(0.2, 0.2, 3))
             loss += self.settings.distill.coef * distill

@@ -10,7 +10,7 @@ from tailrace import InputError
 from tailrace.config import load_settings
 from tailrace.config.settings import PRESETS, AlgorithmSettings
 from tailrace.run.rows import teacher_fields
-from tailrace.trainer.batches import answers_of, hand_out
+from tailrace.trainer.batches import hand_out, responses_of
 from tailrace.trainer.teacher import Teacher
 from tests import tiny
 from tests.comm.common import found, together
@@ -49,12 +49,12 @@ def annotated(groups, settings, reference, teacher):
     """With what the reference and teacher workers would add."""
     for group in groups:
         if settings.has_reference:
-            hand_out(group.answers, "reference", *Teacher(tiny.ours(reference), settings, 64).score(group))
+            hand_out(group.responses, "reference", *Teacher(tiny.ours(reference), settings, 64).score(group))
         if settings.distill.teacher:
             top_k = settings.distill.top_k * settings.distill.uses_top_k
             scores = Teacher(tiny.ours(teacher), settings, 64).score(group, top_k)
             for name, values in zip(teacher_fields(settings), scores, strict=True):
-                hand_out(group.answers, name, values)
+                hand_out(group.responses, name, values)
     return groups
 
 
@@ -121,7 +121,7 @@ def test_the_reported_kl_is_that_from_student_to_teacher(tiny_model, loss):
         make_group(prompt, [[n] for n in range(64)], [[0.0]] * 64, [None] * 64),
     )
     annotated([group], load_settings(*words), None, folders[1])
-    estimates = [trainer.step([type(group)(group.prompt, [answer])], 0)["distill/kl"] for answer in group.answers]
+    estimates = [trainer.step([type(group)(group.prompt, [response])], 0)["distill/kl"] for response in group.responses]
     assert (torch.tensor(estimates) @ student).item() == pytest.approx(plain.kl(student, teacher).item(), abs=1e-4)
 
 
@@ -163,11 +163,11 @@ def test_a_wrong_function_is_named(tiny_model, key, given, message):
 
 
 @pytest.mark.parametrize("name", PRESETS)
-def test_an_unscored_answer_changes_nothing_whatever_it_holds(tiny_model, name):
+def test_an_unscored_response_changes_nothing_whatever_it_holds(tiny_model, name):
     clean, dirty = stale_groups(tiny_model()), stale_groups(tiny_model())
-    for answer in answers_of(dirty):
-        if answer.reward is None:
-            answer.known["sampler"].fill_(torch.nan)[0] = -torch.inf
+    for response in responses_of(dirty):
+        if response.reward is None:
+            response.per_token["rollout_logprobs"].fill_(torch.nan)[0] = -torch.inf
     results = [backward(make_trainer(tiny_model(), f"algorithm={name}"), groups) for groups in (clean, dirty)]
     torch.testing.assert_close(*results, atol=0, rtol=0)
 
@@ -184,11 +184,11 @@ def test_the_value_head_learns_faster_and_stays_with_the_trainer(tiny_model, tmp
 def test_a_missing_reward_is_not_a_zero(tiny_model, advantage):
     groups = [make_group([1], [[5]] * 4, [[-1.0]] * 4, own) for own in ([1, None, 0, 0], [None, 1, None, None])]
     make_trainer(tiny_model(), {"algorithm.advantage": advantage}).step(groups, 0)
-    found = [float(answer.known.get("advantage", 0)) for answer in answers_of(groups)]
+    found = [float(response.per_token.get("advantage", 0)) for response in responses_of(groups)]
     assert found == pytest.approx([1.155, 0, -0.577, -0.577, 0, 0, 0, 0], abs=1e-3)
 
 
-def test_a_users_loss_also_sees_the_answers_that_have_no_advantage(tiny_model):
+def test_a_users_loss_also_sees_the_responses_that_have_no_advantage(tiny_model):
     metrics = make_trainer(tiny_model(), {"algorithm.loss": lambda logprobs: -logprobs}).step(
         stale_groups(tiny_model()), 0
     )

@@ -10,7 +10,7 @@ import torch
 from tailrace import InputError
 from tailrace.config import load_settings
 from tailrace.model.lora import check_adapters
-from tailrace.model.network import outline
+from tailrace.model.network import meta_model
 from tests import tiny
 from tests.trainer.common import backward, make_trainer, stale_groups
 from tests.trainer.plain import Plain
@@ -68,7 +68,7 @@ def test_only_the_targets_have_state_and_bfloat16_loses_no_update(tiny_model):
 
 
 def test_an_unknown_target_and_a_missing_peft_are_named(tiny_model, monkeypatch):
-    model, settings = outline(tiny_model()), load_settings("lora=2", "lora.targets=query").lora
+    model, settings = meta_model(tiny_model()), load_settings("lora=2", "lora.targets=query").lora
     with pytest.raises(InputError, match=r"names query, but the linear layers of model\.path are down_proj, gate_proj"):
         check_adapters(model, settings)
     monkeypatch.setattr("importlib.util.find_spec", lambda _: None)

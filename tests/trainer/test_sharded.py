@@ -73,7 +73,7 @@ def train_and_write(trainer, folder, out):
     """The second step has so little that one shard has nothing to compute."""
     groups = stale_groups(folder)
     short = copy.deepcopy(groups[:1])
-    del short[0].answers[2:]
+    del short[0].responses[2:]
     metrics = [trainer.step(each, LR) for each in (groups, short)]
     for name in ("checkpoint", "model", "adapter"):
         (out / name).mkdir(parents=True, exist_ok=True)

@@ -19,8 +19,8 @@ from tests.trainer.plain import Plain
 RATIO = "algorithm.correction=ratio"  # which, unlike the default, clips in a step's first update
 
 
-def share(prompt, answers):
-    return make_group([1] * prompt, [[1] * (length + 1) for length in answers], [[]] * len(answers), answers)
+def share(prompt, responses):
+    return make_group([1] * prompt, [[1] * (length + 1) for length in responses], [[]] * len(responses), responses)
 
 
 def plain_loss(model, groups, temperature=1.0):
@@ -138,21 +138,21 @@ def test_a_receiver_gets_what_was_published_though_training_has_gone_on(tiny_mod
 
 def test_lengths_make_the_mask_and_the_mean_is_over_tokens(tiny_model):
     """pad = EOS = 2. Advantages are +-0.707 and the ratio is 1, so the loss is 0.707 (3 - 2) / 5."""
-    prompt, answers, reference = [1, 2, 9], [[5, 2], [5, 6, 8]], tiny.reference(tiny_model())
-    logprobs = [tiny.reference_logprobs(reference, prompt, answer) for answer in answers]
-    metrics = make_trainer(tiny_model()).step([make_group(prompt, answers, logprobs, [1, 0])], 0)
+    prompt, responses, reference = [1, 2, 9], [[5, 2], [5, 6, 8]], tiny.reference(tiny_model())
+    logprobs = [tiny.reference_logprobs(reference, prompt, response) for response in responses]
+    metrics = make_trainer(tiny_model()).step([make_group(prompt, responses, logprobs, [1, 0])], 0)
     assert (metrics["response_tokens"], metrics["computed_tokens"]) == (5, 5)
     assert metrics["logprob_gap"] < 1e-6
     assert metrics["loss"] == pytest.approx(0.5**0.5 / 5, abs=1e-5)
 
 
-def test_a_short_answer_weighs_by_its_tokens(tiny_model):
+def test_a_short_response_weighs_by_its_tokens(tiny_model):
     """One token of loss 4 and three of loss 0 have a mean of 1, not 2."""
-    prompt, answers, reference = [1, 9], [[5], [5, 6, 8]], tiny.reference(tiny_model())
-    exact = [tiny.reference_logprobs(reference, prompt, answer) for answer in answers]
+    prompt, responses, reference = [1, 9], [[5], [5, 6, 8]], tiny.reference(tiny_model())
+    exact = [tiny.reference_logprobs(reference, prompt, response) for response in responses]
     logprobs = [exact[0] - math.log(4 * 2**0.5), exact[1] + 20]
     trainer = make_trainer(tiny_model(), RATIO, "algorithm.clip_dual=10")
-    assert trainer.step([make_group(prompt, answers, logprobs, [0, 1])], 0)["loss"] == pytest.approx(1.0, abs=1e-4)
+    assert trainer.step([make_group(prompt, responses, logprobs, [0, 1])], 0)["loss"] == pytest.approx(1.0, abs=1e-4)
 
 
 @pytest.mark.parametrize("sampling", [Sampling(0.5), Sampling(top_k=3), Sampling(1.3, top_p=0.6)])
@@ -169,9 +169,9 @@ def test_with_equal_weights_the_importance_ratio_is_one(tiny_model, address, sam
         engine.add(Request(0, [1, 4, 9], 4, 20))
         while not (finished := engine.step()):
             pass
-        ((request, answers),) = finished
-        assert any(token >= len(tiny.WORDS) for answer in answers for token in answer.tokens)
-        group = make_group(request.prompt, [a.tokens for a in answers], [a.logprobs for a in answers], REWARDS[0])
+        ((request, responses),) = finished
+        assert any(token >= len(tiny.WORDS) for response in responses for token in response.tokens)
+        group = make_group(request.prompt, [a.tokens for a in responses], [a.logprobs for a in responses], REWARDS[0])
         metrics = trainer.step([group], 1e-2)
         assert (metrics["logprob_gap"], metrics["clip_fraction"]) == (pytest.approx(0, abs=1e-5), 0)
         publisher.publish(version, trainer.policy.weights())

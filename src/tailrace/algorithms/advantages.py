@@ -1,4 +1,4 @@
-"""How much better an answer, or a token, did than was expected. The group baselines take [answers] rewards."""
+"""How much better a response, or a token, did than was expected. The group baselines take [responses] rewards."""
 
 import torch
 from torch import Tensor
@@ -34,7 +34,7 @@ def discounted_sums(rewards: Tensor, factor: float) -> Tensor:
 
 
 def gae(rewards: Tensor, values: Tensor, gamma: float, lam: float) -> Tensor:
-    """Both [tokens] of one answer -> the sums of d[t] = r[t] + gamma V[t + 1] - V[t], discounted by gamma lam."""
+    """Both [tokens] of one response -> the sums of d[t] = r[t] + gamma V[t + 1] - V[t], discounted by gamma lam."""
     following = torch.cat([values[1:], values.new_zeros(1)])
     return discounted_sums(rewards + gamma * following - values, gamma * lam)
 

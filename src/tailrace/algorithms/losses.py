@@ -1,4 +1,4 @@
-"""Losses, token by token. Every tensor is [tokens], with the answers end to end; `lengths` says where each ends.
+"""Losses, token by token. Every tensor is [tokens], with the responses end to end; `lengths` says where each ends.
 
 A policy loss returns each token's loss and whether it was clipped. In the formulas, r = p / p_old.
 """
@@ -21,8 +21,8 @@ def ppo_loss(
 def gspo_loss(
     logprobs: Tensor, old: Tensor, advantages: Tensor, lengths: Sequence[int], *, low: float, high: float
 ) -> tuple[Tensor, Tensor]:
-    """PPO's clip on the geometric mean of r over the answer. Each token takes its gradient through its own r."""
-    mean = per_answer((logprobs - old).detach(), lengths, "mean")
+    """PPO's clip on the geometric mean of r over the response. Each token takes its gradient through its own r."""
+    mean = per_response((logprobs - old).detach(), lengths, "mean")
     ratio = _unless_idle(logprobs - logprobs.detach() + mean, advantages).clamp(max=10).exp()
     bounded = torch.where(advantages > 0, ratio.clamp(max=1 + high), ratio.clamp(min=1 - low))
     return -advantages * bounded, bounded != ratio
@@ -35,10 +35,12 @@ def cispo_loss(logprobs: Tensor, old: Tensor, advantages: Tensor, *, low: float,
     return -bounded * advantages * _unless_idle(logprobs, advantages), bounded != ratio
 
 
-def importance_weights(old: Tensor, sampler: Tensor, cap: float, lengths: Sequence[int] | None = None) -> Tensor:
-    """min(p_old / p_sampler, cap): of each token, or with `lengths` of its whole answer."""
-    gap = (old - sampler).detach()
-    return _ratio(gap if lengths is None else per_answer(gap, lengths, "sum")).clamp(max=cap)
+def importance_weights(
+    old: Tensor, rollout_logprobs: Tensor, cap: float, lengths: Sequence[int] | None = None
+) -> Tensor:
+    """min(p_old / p_sampler, cap): of each token, or with `lengths` of its whole response."""
+    gap = (old - rollout_logprobs).detach()
+    return _ratio(gap if lengths is None else per_response(gap, lengths, "sum")).clamp(max=cap)
 
 
 def value_loss(values: Tensor, old: Tensor, returns: Tensor, clip: float) -> Tensor:
@@ -47,8 +49,8 @@ def value_loss(values: Tensor, old: Tensor, returns: Tensor, clip: float) -> Ten
     return torch.maximum((values - returns).square(), (held - returns).square()) / 2
 
 
-def answer_weights(aggregation: str, lengths: Sequence[int], limit: int) -> list[float]:
-    """What the token losses of each answer are multiplied by, so that their sum over an update is its loss.
+def response_weights(aggregation: str, lengths: Sequence[int], limit: int) -> list[float]:
+    """What the token losses of each response are multiplied by, so that their sum over an update is its loss.
 
     `lengths` covers the whole update. So it makes no difference how that is divided among micro-batches or ranks.
     """
@@ -63,8 +65,8 @@ def answer_weights(aggregation: str, lengths: Sequence[int], limit: int) -> list
     return [1 / counts[aggregation]] * len(lengths)
 
 
-def per_answer(values: Tensor, lengths: Sequence[int], reduction: str) -> Tensor:
-    """Gives each token its answer's "sum" or "mean"."""
+def per_response(values: Tensor, lengths: Sequence[int], reduction: str) -> Tensor:
+    """Gives each token its response's "sum" or "mean"."""
     return torch.cat([getattr(part, reduction)().expand_as(part) for part in values.split(list(lengths))])
 
 

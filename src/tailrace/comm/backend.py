@@ -26,7 +26,7 @@ from tailrace.comm.errors import RankLost
 from tailrace.comm.group import Group, Ranks
 from tailrace.comm.matching import Matcher
 from tailrace.comm.work import Lane, Work, for_torch
-from tailrace.device import HOST, KINDS, is_host
+from tailrace.device import CPU, KINDS, is_cpu
 
 NAME = "tailrace"
 ADDRESS_VARIABLE = "TAILRACE_COMM_ADDRESS"
@@ -151,7 +151,7 @@ class TailraceProcessGroup(_ProcessGroup):  # type: ignore[misc]
     def _device_types(self) -> list[torch.device]:
         """torch asks this before it moves objects or a checkpoint's plans."""
         accelerator = torch.accelerator.current_accelerator(check_available=True)
-        return [torch.device(HOST.name), *([accelerator] if accelerator else [])]
+        return [torch.device(CPU.name), *([accelerator] if accelerator else [])]
 
     def get_group_store(self) -> Any:
         return self._store
@@ -184,8 +184,8 @@ class TailraceProcessGroup(_ProcessGroup):  # type: ignore[misc]
         perform = partial(self._perform, steps, needs_all)
         with self._ordering:
             self._unfinished = {future: work for future, work in self._unfinished.items() if not future.done()}
-            on_host = all(is_host(tensor.device) for tensor in results or inputs)
-            if getattr(opts, "asyncOp", True) and on_host and not self._has_left():
+            on_cpu = all(is_cpu(tensor.device) for tensor in results or inputs)
+            if getattr(opts, "asyncOp", True) and on_cpu and not self._has_left():
                 future = self._background.submit(perform)
                 self._unfinished[future] = Work(future, results)
                 return self._unfinished[future]

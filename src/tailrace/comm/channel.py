@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tailrace.comm.coordinator_client import Seat
+from tailrace.comm.coordinator_client import CoordinatorClient
 from tailrace.comm.errors import Broken, RankLost
 from tailrace.comm.link import Link
 from tailrace.comm.membership import Member
-from tailrace.comm.rounds import Party, Round
+from tailrace.comm.rounds import PeerSet, Round
 
 _BYTES = torch.empty(0, dtype=torch.uint8)
 
@@ -18,18 +18,18 @@ _BYTES = torch.empty(0, dtype=torch.uint8)
 class Channel:
     """For one thread at a time. Each transfer waits for the other end's."""
 
-    def __init__(self, seat: Seat, peer: Member, name: str) -> None:
+    def __init__(self, coordinator: CoordinatorClient, peer: Member, name: str) -> None:
         self.peer = peer
-        self._link = Link(Party(seat, sorted([seat.me, peer]), name))
+        self._link = Link(PeerSet(coordinator, sorted([coordinator.me, peer]), name))
 
     def transfer(
         self, note: str, like: Tensor, size: int, parts: Sequence[Tensor] | None, timeout_s: float
     ) -> Tensor | None:
         """Sends the parts, of `size` elements in all. With none it returns the peer's, good until the next transfer."""
         link = self._link
-        sender = (self.peer if parts is None else link.party.me).rank
+        sender = (self.peer if parts is None else link.peer_set.me).rank
         offer = Round(note, like, parts or (), lambda source, to: (0, size if source == sender != to else 0))
-        link.party.begin(note, time.monotonic() + timeout_s)
+        link.peer_set.begin(note, time.monotonic() + timeout_s)
         try:
             if link.closed:
                 raise Broken("an earlier transfer failed")

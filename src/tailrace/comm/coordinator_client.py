@@ -19,7 +19,7 @@ _DISMISSALS = {kind.__name__: kind for kind in (Evicted, PermissionError, ValueE
 _CONNECT_S = 30.0
 
 
-class Seat:
+class CoordinatorClient:
     def __init__(self, address: str, group: str, rank: int, size: int, host: str) -> None:
         if not 0 <= rank <= MAX_RANK or not 0 <= size <= MAX_RANK:
             raise ValueError(f"a rank and a size are from 0 to {MAX_RANK:,}, not {rank} and {size}")
@@ -136,11 +136,11 @@ class Seat:
 
 def _after_fork() -> None:
     """A child, such as a data loader's, is no member. If it kept the connection it would hide its parent's death."""
-    for seat in _seats:
-        seat.close("this is a forked process")
-        if (descriptor := seat._socket.detach()) >= 0:
+    for coordinator in _seats:
+        coordinator.close("this is a forked process")
+        if (descriptor := coordinator._socket.detach()) >= 0:
             os.close(descriptor)
 
 
-_seats: weakref.WeakSet[Seat] = weakref.WeakSet()
+_seats: weakref.WeakSet[CoordinatorClient] = weakref.WeakSet()
 os.register_at_fork(after_in_child=_after_fork)

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from tailrace.comm import operations
 from tailrace.comm.channel import Channel
-from tailrace.comm.coordinator_client import Seat
+from tailrace.comm.coordinator_client import CoordinatorClient
 from tailrace.comm.errors import Broken, RankLost
 from tailrace.comm.link import Link
 from tailrace.comm.membership import View
 from tailrace.comm.operations import Place, Rounds
 from tailrace.comm.reduction import copy
-from tailrace.comm.rounds import Party, Round
+from tailrace.comm.rounds import PeerSet, Round
 from tailrace.comm.shared import host_identity
 
 log = logging.getLogger(__name__)
@@ -44,17 +44,19 @@ class Group:
         if size < 1:
             raise ValueError(f"a group is founded by at least one rank, not {size}")
         self.rank, self._timeout_s = rank, timeout_s
-        self._seat = seat = Seat(address, name, rank, size, host_identity() if shared_memory else "")
+        self._coordinator = coordinator = CoordinatorClient(
+            address, name, rank, size, host_identity() if shared_memory else ""
+        )
         self._links: dict[str, Link | Channel] = {}
         self._pairing = threading.Lock()
-        self._finalizer = weakref.finalize(self, _leave, seat, self._links)
+        self._finalizer = weakref.finalize(self, _leave, coordinator, self._links)
         self._deadline = time.monotonic() + timeout_s
         try:
-            if not seat.wait(lambda: seat.me.id in seat.state.present, timeout_s):
-                missing = [other for other in range(size) if other not in seat.state.waiting]
-                cause = "its members to call admit()" if seat.state.present else f"ranks {missing}"
+            if not coordinator.wait(lambda: coordinator.me.id in coordinator.state.present, timeout_s):
+                missing = [other for other in range(size) if other not in coordinator.state.waiting]
+                cause = "its members to call admit()" if coordinator.state.present else f"ranks {missing}"
                 raise TimeoutError(f"rank {rank} of group {name!r} waited {timeout_s:g} s for {cause}")
-            self._enter(seat.state.view)
+            self._enter(coordinator.state.view)
         except BaseException:
             self.close()
             raise
@@ -114,32 +116,38 @@ class Group:
 
     def channel(self, src: int, dst: int, use: str = "") -> Channel:
         """Returns the one-way channel between this rank and another. Each `use` has its own."""
-        seat, other = self._seat, dst if src == self.rank else src
-        seat.check()
-        state = seat.state
+        coordinator, other = self._coordinator, dst if src == self.rank else src
+        coordinator.check()
+        state = coordinator.state
         if src == dst:
             raise ValueError(f"rank {src} cannot send to itself")
         if not (peer := next((m for m in state.view.members if m.rank == other and m.id in state.present), None)):
-            raise RankLost(f"rank {other} is not a member of group {seat.group!r}")
+            raise RankLost(f"rank {other} is not a member of group {coordinator.group!r}")
         with self._pairing:
             channel = self._links.get(key := f"{src} to {dst} {use}")
             if not isinstance(channel, Channel) or channel.peer != peer:
-                channel = self._links[key] = Channel(seat, peer, f"{key} {sorted([peer.id, seat.me.id])}")
+                channel = self._links[key] = Channel(coordinator, peer, f"{key} {sorted([peer.id, coordinator.me.id])}")
             return channel
 
     def admit(self, wait_for: Iterable[int] = ()) -> Ranks:
         """A collective: let in whoever is waiting, and return their ranks. They take part from the next one on."""
-        seat, wanted = self._seat, set(wait_for)
+        coordinator, wanted = self._coordinator, set(wait_for)
 
         def missing() -> set[int]:
-            return wanted - seat.state.waiting - {m.rank for m in seat.state.view.members if m.id in seat.state.present}
+            return (
+                wanted
+                - coordinator.state.waiting
+                - {m.rank for m in coordinator.state.view.members if m.id in coordinator.state.present}
+            )
 
-        if not seat.wait(lambda: not missing(), self._timeout_s):
-            raise TimeoutError(f"waited {self._timeout_s:g} s for ranks {sorted(missing())} to join {seat.group!r}")
+        if not coordinator.wait(lambda: not missing(), self._timeout_s):
+            raise TimeoutError(
+                f"waited {self._timeout_s:g} s for ranks {sorted(missing())} to join {coordinator.group!r}"
+            )
         admitted: list[int] = []
 
         def admission(place: Place) -> Rounds:
-            own = torch.tensor(bool(seat.state.waiting))
+            own = torch.tensor(bool(coordinator.state.waiting))
             pieces = yield Round("admit", own, [own], lambda *_: (0, 1))
             if any(pieces.values()):
                 while (view := self._next_view(admit=True)).admitted is None:
@@ -161,8 +169,8 @@ class Group:
         self.close()
 
     def _perform(self, operation: Callable[..., Rounds], *arguments: object) -> Ranks:
-        self._seat.check()
-        with self._seat.busy:
+        self._coordinator.check()
+        with self._coordinator.busy:
             self._deadline, self._failures = time.monotonic() + self._timeout_s, 0
             try:
                 while True:
@@ -177,7 +185,7 @@ class Group:
 
     def _abandon(self, error: BaseException) -> None:
         """This rank is out of step with the others, who can go on only without it."""
-        self._seat.close(f"{type(error).__name__} in an earlier collective")
+        self._coordinator.close(f"{type(error).__name__} in an earlier collective")
         self.close()
 
     def _attempt(self, rounds: Rounds) -> bool:
@@ -198,57 +206,57 @@ class Group:
 
     def _exchange(self, offer: Round) -> bool:
         """Whether the round counts as complete. All ranks that go on get the same answer."""
-        seat, link = self._seat, self._link
+        coordinator, link = self._coordinator, self._link
         if link.closed:
             return False
-        link.party.begin(offer.note, self._deadline)
+        link.peer_set.begin(offer.note, self._deadline)
         try:
             link.exchange(offer)
-            seat.confirm(self._timeout_s)
+            coordinator.confirm(self._timeout_s)
         except Broken as cause:
             view = self._next_view(cause=cause, staged=link.staged)
-            if view.rounds == seat.rounds:
+            if view.rounds == coordinator.rounds:
                 self._failures += view.members == self._view.members
                 if self._failures == _MOST_FAILURES:
                     raise ConnectionError(
-                        f"the ranks of group {seat.group!r} live, and cannot connect: {cause}"
+                        f"the ranks of group {coordinator.group!r} live, and cannot connect: {cause}"
                     ) from None
                 return False
         except BaseException as error:
             self._abandon(error)
             raise
-        seat.rounds += 1
+        coordinator.rounds += 1
         return True
 
     def _catch_up(self) -> None:
-        seat = self._seat
-        while seat.state.closing:
+        coordinator = self._coordinator
+        while coordinator.state.closing:
             self._next_view()
-        if seat.state.view.epoch != self._view.epoch:
+        if coordinator.state.view.epoch != self._view.epoch:
             self._link.close()
-            if lost := [member.rank for member in self._view.members if member not in seat.state.view.members]:
-                log.warning("group %r goes on without ranks %s", seat.group, lost)
-            self._enter(seat.state.view)
+            if lost := [member.rank for member in self._view.members if member not in coordinator.state.view.members]:
+                log.warning("group %r goes on without ranks %s", coordinator.group, lost)
+            self._enter(coordinator.state.view)
 
     def _next_view(self, *, cause: Exception | None = None, staged: bool = False, admit: bool = False) -> View:
-        seat, epoch = self._seat, self._seat.state.view.epoch
+        coordinator, epoch = self._coordinator, self._coordinator.state.view.epoch
         self._link.close()
-        seat.arrive(epoch, staged, admit)
+        coordinator.arrive(epoch, staged, admit)
         left_s = self._deadline - time.monotonic()
-        if left_s < 0 or not seat.wait(lambda: seat.state.view.epoch > epoch, left_s):
+        if left_s < 0 or not coordinator.wait(lambda: coordinator.state.view.epoch > epoch, left_s):
             raise TimeoutError(
-                f"rank {self.rank} of group {seat.group!r} waited {self._timeout_s:g} s for a working epoch"
+                f"rank {self.rank} of group {coordinator.group!r} waited {self._timeout_s:g} s for a working epoch"
                 + (f", after: {cause}" if cause else "")
             )
-        return seat.state.view
+        return coordinator.state.view
 
     def _enter(self, view: View) -> None:
-        party = Party(self._seat, view.members, f"epoch {view.epoch}", view.epoch)
-        self._view, self._link = view, Link(party)
+        peer_set = PeerSet(self._coordinator, view.members, f"epoch {view.epoch}", view.epoch)
+        self._view, self._link = view, Link(peer_set)
         self._links["epoch"] = self._link
 
 
-def _leave(seat: Seat, links: dict[str, Link | Channel]) -> None:
-    seat.close()
+def _leave(coordinator: CoordinatorClient, links: dict[str, Link | Channel]) -> None:
+    coordinator.close()
     while links:
         links.popitem()[1].close()

@@ -16,7 +16,7 @@ from tailrace.comm.group import Group
 from tailrace.comm.operations import describe
 from tailrace.comm.reduction import as_bytes, copy
 from tailrace.comm.work import Lane
-from tailrace.device import HOST, is_host
+from tailrace.device import CPU, is_cpu
 
 _HEADER = torch.zeros(4, dtype=torch.int64)  # the tag, the dtype's code, the bytes, and whether they are on the host
 
@@ -61,7 +61,7 @@ class Matcher:
         describe(tensor)
         receive = _Receive(src, tag, tensor, Future())
         with self._lock:
-            if not is_host(tensor.device):
+            if not is_cpu(tensor.device):
                 self._accelerator = tensor.device
             for place, message in enumerate(self._kept):
                 if receive.takes(message):
@@ -81,7 +81,7 @@ class Matcher:
 
     def _send(self, tensor: Tensor, dst: int, tag: int) -> None:
         channel = self._group.channel(self._group.rank, dst, "tagged")
-        header = torch.tensor([tag, _code(tensor.dtype), tensor.nbytes, is_host(tensor.device)])
+        header = torch.tensor([tag, _code(tensor.dtype), tensor.nbytes, is_cpu(tensor.device)])
         content = as_bytes(tensor.detach().resolve_conj().resolve_neg())
         channel.transfer("a header", header, len(header), [header], self._timeout_s)
         channel.transfer("a message", content, len(content), [content], self._timeout_s)
@@ -97,8 +97,8 @@ class Matcher:
     def _next_message(self, channel: Channel) -> _Message:
         header = channel.transfer("a header", _HEADER, len(_HEADER), None, math.inf)  # `Work.wait` keeps the deadline
         assert header is not None
-        tag, dtype_code, size, on_host = header.tolist()
-        device = HOST.name if on_host else self._accelerator or torch.accelerator.current_accelerator()
+        tag, dtype_code, size, on_cpu = header.tolist()
+        device = CPU.name if on_cpu else self._accelerator or torch.accelerator.current_accelerator()
         nothing = torch.empty(0, dtype=torch.uint8, device=device)
         content = channel.transfer("a message", nothing, size, None, self._timeout_s)
         return _Message(channel.peer.rank, tag, dtype_code, nothing if content is None else content)

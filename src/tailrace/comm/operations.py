@@ -15,7 +15,7 @@ from tailrace.comm import reduction
 from tailrace.comm.errors import RankLost
 from tailrace.comm.reduction import check_op, copy
 from tailrace.comm.rounds import Pieces, Round
-from tailrace.device import HOST
+from tailrace.device import CPU
 
 Rounds = Generator[Round, Pieces, None]
 
@@ -127,7 +127,7 @@ def all_to_all(place: Place, outputs: Sequence[Tensor], inputs: Sequence[Tensor]
 def describe(tensor: Tensor) -> str:
     if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_meta or tensor.is_quantized:
         raise TypeError(f"a collective needs a dense tensor with data, and this {type(tensor).__name__} is not one")
-    return f"{tensor.dtype} {list(tensor.shape)} on {HOST.name if tensor.is_cpu else tensor.device.type}"
+    return f"{tensor.dtype} {list(tensor.shape)} on {CPU.name if tensor.is_cpu else tensor.device.type}"
 
 
 def _require(place: Place, rank: int) -> int:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tailrace.comm.coordinator_client import Seat
+from tailrace.comm.coordinator_client import CoordinatorClient
 from tailrace.comm.errors import Broken
 from tailrace.comm.membership import Member
 
@@ -37,13 +37,15 @@ def flattened(offer: Round, device: torch.device) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat([offer.like.new_empty(0, device=device), *parts])
 
 
-class Party:
+class PeerSet:
     """The members on one link. Every wait on that link asks `check` whether it is still worth waiting."""
 
-    def __init__(self, seat: Seat, members: Sequence[Member], name: str, epoch: int | None = None) -> None:
+    def __init__(
+        self, coordinator: CoordinatorClient, members: Sequence[Member], name: str, epoch: int | None = None
+    ) -> None:
         """With an `epoch`, the link ends when that does."""
-        self.seat, self.members, self.name, self.me = seat, members, name, seat.me
-        self.peers = [member for member in members if member != seat.me]
+        self.coordinator, self.members, self.name, self.me = coordinator, members, name, coordinator.me
+        self.peers = [member for member in members if member != coordinator.me]
         self._epoch, self._keys = epoch, set[str]()
         self.begin("", math.inf)
 
@@ -51,8 +53,8 @@ class Party:
         self._activity, self.deadline = activity, deadline
 
     def check(self, awaited: Iterable[Member], *, only_them: bool = False) -> None:
-        self.seat.check()
-        state = self.seat.state
+        self.coordinator.check()
+        state = self.coordinator.state
         if any(member.id not in state.present for member in (awaited if only_them else self.peers)):
             raise Broken("a rank has gone")
         if self._epoch is not None and (state.view.epoch != self._epoch or (state.closing and not only_them)):
@@ -60,22 +62,22 @@ class Party:
         if time.monotonic() > self.deadline:
             ranks = " or ".join(str(member.rank) for member in awaited)
             raise TimeoutError(
-                f"rank {self.me.rank} of group {self.seat.group!r} timed out in {self._activity}, "
+                f"rank {self.me.rank} of group {self.coordinator.group!r} timed out in {self._activity}, "
                 f"waiting for rank {ranks}"
             )
 
     def put(self, key: str, value: bytes) -> None:
         self._keys.add(key := f"{self.name}/{key}")
-        self.seat.put(key, value)
+        self.coordinator.put(key, value)
 
     def has(self, key: str) -> bool:
-        return f"{self.name}/{key}" in self.seat.store
+        return f"{self.name}/{key}" in self.coordinator.store
 
     def get(self, key: str, author: Member | None = None) -> bytes:
-        while not self.seat.wait(lambda: self.has(key), POLL_S):
+        while not self.coordinator.wait(lambda: self.has(key), POLL_S):
             self.check([author] if author else self.peers)
         self._keys.add(key := f"{self.name}/{key}")
-        return self.seat.store[key]
+        return self.coordinator.store[key]
 
     def gather(self, key: str, value: bytes = b"") -> list[bytes]:
         """Every member's value, through the coordinator. For setting a link up."""
@@ -84,4 +86,4 @@ class Party:
 
     def forget(self) -> None:
         while self._keys:
-            self.seat.store.pop(self._keys.pop(), None)
+            self.coordinator.store.pop(self._keys.pop(), None)

@@ -25,7 +25,7 @@ from torch import Tensor
 from tailrace.comm.errors import Broken
 from tailrace.comm.membership import Member
 from tailrace.comm.reduction import copy
-from tailrace.comm.rounds import NOTE_BYTES, POLL_S, Party, Pieces, Round
+from tailrace.comm.rounds import NOTE_BYTES, POLL_S, PeerSet, Pieces, Round
 
 _SPIN_S = 2e-3  # waking a sleeping core takes longer than a whole small round
 _GROWTH_BYTES = 1 << 16
@@ -66,17 +66,17 @@ class _Mailbox:
 
 
 class SharedMemory:
-    def __init__(self, party: Party) -> None:
-        self._party, self._turn = party, 0
+    def __init__(self, peer_set: PeerSet) -> None:
+        self._peer_set, self._turn = peer_set, 0
         self._own = [_Mailbox.new(), _Mailbox.new()]
-        self._boxes = {party.me: self._own}
+        self._boxes = {peer_set.me: self._own}
         self._bells: dict[Member, socket.socket] = {}
         try:
             self._connect()
         except BaseException:
             self.close()
             raise
-        self._in_order = [(member.rank, self._boxes[member]) for member in party.members]
+        self._in_order = [(member.rank, self._boxes[member]) for member in peer_set.members]
 
     def meet(self, note: bytes, offer: Round | None = None) -> None:
         self._turn ^= 1
@@ -97,7 +97,7 @@ class SharedMemory:
         return [boxes[self._turn].memory[:NOTE_BYTES] for _, boxes in self._in_order]
 
     def pieces(self, offer: Round) -> Pieces:
-        pieces, me = {}, self._party.me.rank
+        pieces, me = {}, self._peer_set.me.rank
         for rank, boxes in self._in_order:
             start, stop = offer.cut(rank, me)
             if stop > start:
@@ -117,7 +117,7 @@ class SharedMemory:
         while not poll.poll(0) and time.monotonic() < spin_until:
             os.sched_yield()
         while not poll.poll(POLL_S * 1000):
-            self._party.check([peer], only_them=True)
+            self._peer_set.check([peer], only_them=True)
         with contextlib.suppress(OSError):
             if bell.recv(1):
                 return
@@ -125,28 +125,28 @@ class SharedMemory:
 
     def _connect(self) -> None:
         """Each member calls those before it, and the two hand each other their mailboxes."""
-        party = self._party
-        place = party.members.index(party.me)
+        peer_set = self._peer_set
+        place = peer_set.members.index(peer_set.me)
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind("")  # the kernel chooses an abstract name
-            listener.listen(len(party.members))
-            names = party.gather("socket", listener.getsockname())
-            for peer, name in zip(party.members[:place], names, strict=False):
+            listener.listen(len(peer_set.members))
+            names = peer_set.gather("socket", listener.getsockname())
+            for peer, name in zip(peer_set.members[:place], names, strict=False):
                 self._bells[peer] = bell = socket.socket(socket.AF_UNIX)
                 self._hand_over(bell, name)
             listener.settimeout(POLL_S)
-            while len(self._bells) < len(party.peers):
+            while len(self._bells) < len(peer_set.peers):
                 try:
                     bell = listener.accept()[0]
                 except TimeoutError:
-                    party.check([peer for peer in party.peers if peer not in self._bells])
+                    peer_set.check([peer for peer in peer_set.peers if peer not in self._bells])
                     continue
                 if _same_user(bell):
                     self._hand_over(bell)
                     self._bells[self._take_over(bell)] = bell
                 else:
                     bell.close()
-        for peer in party.members[:place]:
+        for peer in peer_set.members[:place]:
             self._take_over(self._bells[peer])
 
     def _hand_over(self, bell: socket.socket, name: bytes | None = None) -> None:
@@ -155,18 +155,18 @@ class SharedMemory:
                 bell.connect(name)
                 if not _same_user(bell):
                     raise PermissionError("another user has the name of its socket")
-            socket.send_fds(bell, [self._party.me.id.encode()], [box.descriptor for box in self._own])
+            socket.send_fds(bell, [self._peer_set.me.id.encode()], [box.descriptor for box in self._own])
         except OSError as error:
             raise Broken(f"a rank on this host cannot be reached: {error}") from None
 
     def _take_over(self, bell: socket.socket) -> Member:
-        peers = {peer.id.encode(): peer for peer in self._party.peers}
+        peers = {peer.id.encode(): peer for peer in self._peer_set.peers}
         bell.settimeout(POLL_S)
         while True:
             try:
-                key, descriptors, _, _ = socket.recv_fds(bell, len(self._party.me.id), 2, socket.MSG_CMSG_CLOEXEC)
+                key, descriptors, _, _ = socket.recv_fds(bell, len(self._peer_set.me.id), 2, socket.MSG_CMSG_CLOEXEC)
             except TimeoutError:
-                self._party.check([peer for peer in self._party.peers if peer not in self._boxes])
+                self._peer_set.check([peer for peer in self._peer_set.peers if peer not in self._boxes])
                 continue
             except OSError:
                 key = b""

@@ -20,8 +20,8 @@ from torch._C._distributed_c10d import PrefixStore, Store
 
 from tailrace.comm.errors import breaking
 from tailrace.comm.reduction import as_bytes
-from tailrace.comm.rounds import POLL_S, Party, Pieces, Round, flattened
-from tailrace.device import abort_collectives, collective_library, collective_options, is_host, occupy, synchronize
+from tailrace.comm.rounds import POLL_S, PeerSet, Pieces, Round, flattened
+from tailrace.device import abort_collectives, collective_library, collective_options, is_cpu, set_device, synchronize
 
 _CONNECT = timedelta(seconds=10)
 _NEVER = timedelta(days=7)  # the party keeps the deadlines, and NCCL's own would end the process
@@ -29,22 +29,22 @@ _SHORTEST_S, _LONGEST_S = 2e-5, 5e-3
 
 
 class _Store(Store):
-    def __init__(self, party: Party) -> None:
+    def __init__(self, peer_set: PeerSet) -> None:
         super().__init__()
-        self._party = party
+        self._peer_set = peer_set
 
     def set(self, key: str, value: Any) -> None:
-        self._party.put(key, bytes(value))
+        self._peer_set.put(key, bytes(value))
 
     def get(self, key: str) -> bytes:
-        return self._party.get(key)
+        return self._peer_set.get(key)
 
     def wait(self, keys: Sequence[str], timeout: object = None) -> None:
         for key in keys:
-            self._party.get(key)
+            self._peer_set.get(key)
 
     def check(self, keys: Sequence[str]) -> bool:
-        return all(map(self._party.has, keys))
+        return all(map(self._peer_set.has, keys))
 
     def delete_key(self, key: str) -> bool:
         return True  # they all go with the link
@@ -53,22 +53,27 @@ class _Store(Store):
         return self
 
 
-class Fabric:
-    def __init__(self, party: Party, device: torch.device) -> None:
-        self._party, self._device, self._store = party, device, _Store(party)
-        self._ranks = [member.rank for member in party.members]
+class TorchTransport:
+    def __init__(self, peer_set: PeerSet, device: torch.device) -> None:
+        self._peer_set, self._device, self._store = peer_set, device, _Store(peer_set)
+        self._ranks = [member.rank for member in peer_set.members]
         self._work: Any = None
-        party.gather(f"{device.type} ready")  # the libraries cannot be interrupted while they connect
-        place = PrefixStore(device.type, self._store), party.members.index(party.me), len(party.members)
+        peer_set.gather(f"{device.type} ready")  # the libraries cannot be interrupted while they connect
+        place = PrefixStore(device.type, self._store), peer_set.members.index(peer_set.me), len(peer_set.members)
         with breaking():
-            if is_host(device):
+            if is_cpu(device):
                 gloo: Any = dist.ProcessGroupGloo
                 options = gloo._Options()
-                options._devices, options._timeout = [gloo.create_device(hostname=party.seat.interface)], _CONNECT
+                options._devices, options._timeout = (
+                    [gloo.create_device(hostname=peer_set.coordinator.interface)],
+                    _CONNECT,
+                )
                 self._library = gloo(*place, options)
             else:
                 kind = collective_library(device)
-                name = xxhash.xxh3_64_hexdigest(f"{party.name} {[member.id for member in party.members]}".encode())
+                name = xxhash.xxh3_64_hexdigest(
+                    f"{peer_set.name} {[member.id for member in peer_set.members]}".encode()
+                )
                 self._library = kind(*place, collective_options(kind, name, _NEVER))
 
     def notes(self, note: bytes) -> list[bytes]:
@@ -77,7 +82,7 @@ class Fabric:
         return [row.tobytes() for row in received.view(-1, len(note)).numpy()]
 
     def move(self, offer: Round) -> Pieces:
-        me, like = self._party.me.rank, offer.like
+        me, like = self._peer_set.me.rank, offer.like
         own = flattened(offer, self._device)
         cuts = {(source, to): offer.cut(source, to) for source in self._ranks for to in self._ranks if source != to}
         moving = {pair: cut for pair, cut in cuts.items() if cut[1] > cut[0]}
@@ -101,12 +106,12 @@ class Fabric:
         return {rank: piece.to(like.device) for rank, piece in pieces.items() if len(piece)}
 
     def close(self) -> None:
-        if not is_host(self._device):
+        if not is_cpu(self._device):
             self._in_a_thread(abort_collectives, self._library)
             return
         # Gloo has no abort. But when a receive times out it closes every connection, which ends whatever is under way.
-        for place, member in enumerate(self._party.members):
-            if member != self._party.me:
+        for place, member in enumerate(self._peer_set.members):
+            if member != self._peer_set.me:
                 with contextlib.suppress(RuntimeError):
                     self._library.recv([torch.empty(1)], place, 0).wait(timedelta(milliseconds=1))
         # Most end at once. Those are not left to a thread, which would abort the process by freeing them as it exits.
@@ -129,7 +134,7 @@ class Fabric:
 
     def _run(self, function: Callable[..., Any], *arguments: object) -> None:
         with breaking():
-            if is_host(self._device):
+            if is_cpu(self._device):
                 work = function(*arguments)
             else:  # NCCL and HCCL connect inside a call, where they would wait for a dead rank for ever
                 synchronize(self._device)
@@ -143,7 +148,7 @@ class Fabric:
     def _wait_until(self, condition: Callable[[], bool]) -> None:
         began = time.monotonic()
         while not condition():
-            self._party.check(self._party.peers)
+            self._peer_set.check(self._peer_set.peers)
             time.sleep(min(_SHORTEST_S + (time.monotonic() - began) / 16, _LONGEST_S))
 
     def _in_a_thread(self, function: Callable[..., Any], *arguments: object) -> Future[Any]:
@@ -152,7 +157,9 @@ class Fabric:
 
         def call() -> None:
             try:
-                occupy(self._device, repeatable=False)  # each thread has a current device, and HCCL connects from it
+                set_device(
+                    self._device, repeatable=False
+                )  # each thread has a current device, and HCCL connects from it
                 future.set_result(function(*arguments))
             except Exception as error:
                 future.set_exception(error)

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from tailrace.comm import buckets
 from tailrace.comm.channel import Channel
-from tailrace.comm.coordinator_client import Seat
+from tailrace.comm.coordinator_client import CoordinatorClient
 from tailrace.comm.deltas import History, Update, as_change
 from tailrace.comm.errors import Evicted, RankLost
 from tailrace.comm.membership import Member
@@ -37,8 +37,8 @@ class WeightPublisher:
     def __init__(self, address: str, name: str, *, bucket_bytes: int = 16 << 20, shared_memory: bool = True) -> None:
         if bucket_bytes < 1:
             raise ValueError(f"bucket_bytes must be positive, not {bucket_bytes}")
-        self._join = partial(Seat, address, name, _PUBLISHER, 0, host_identity() if shared_memory else "")
-        self._seat, self._bucket_bytes = self._join(), bucket_bytes
+        self._join = partial(CoordinatorClient, address, name, _PUBLISHER, 0, host_identity() if shared_memory else "")
+        self._coordinator, self._bucket_bytes = self._join(), bucket_bytes
         self._history, self._lock, self._closed = History(), threading.Lock(), False
         self._threads: list[threading.Thread] = []
         with self._lock:
@@ -55,11 +55,11 @@ class WeightPublisher:
 
     def close(self) -> None:
         """Waits for its threads, since one that is inside torch as Python shuts down aborts the process."""
-        if self._seat.forked:
+        if self._coordinator.forked:
             return
         with self._lock:
             self._closed, self._history = True, History()
-            self._seat.close()
+            self._coordinator.close()
         for thread in self._threads:
             thread.join(_ENDING_S)
         atexit.unregister(self.close)
@@ -78,24 +78,26 @@ class WeightPublisher:
 
     def _announce(self) -> None:
         if self._history.stamp:
-            self._seat.put(self._seat.me.id, msgspec.msgpack.encode((self._history.version, self._history.stamp)))
+            self._coordinator.put(
+                self._coordinator.me.id, msgspec.msgpack.encode((self._history.version, self._history.stamp))
+            )
 
     def _welcome(self) -> None:
         known: set[Member] = set()
         with contextlib.suppress(ConnectionError):
             while True:
                 try:
-                    self._seat.wait(lambda: _present(self._seat, _RECEIVER) - known, math.inf)
+                    self._coordinator.wait(lambda: _present(self._coordinator, _RECEIVER) - known, math.inf)
                 except Evicted:
                     with self._lock:
                         if self._closed:
                             return
-                        self._seat = self._join()
+                        self._coordinator = self._join()
                     known.clear()
                     continue
                 with self._lock:
-                    for receiver in (present := _present(self._seat, _RECEIVER)) - known:
-                        channel = Channel(self._seat, receiver, f"{self._seat.me.id} to {receiver.id}")
+                    for receiver in (present := _present(self._coordinator, _RECEIVER)) - known:
+                        channel = Channel(self._coordinator, receiver, f"{self._coordinator.me.id} to {receiver.id}")
                         self._start(partial(self._serve, channel))
                     self._announce()
                 known.clear()
@@ -119,8 +121,8 @@ class WeightReceiver:
     """For one thread. It may be made before the publisher, and follows a new one that has the same name."""
 
     def __init__(self, address: str, name: str, *, shared_memory: bool = True) -> None:
-        self._join = partial(Seat, address, name, _RECEIVER, 0, host_identity() if shared_memory else "")
-        self._seat, self._stamp = self._join(), ""
+        self._join = partial(CoordinatorClient, address, name, _RECEIVER, 0, host_identity() if shared_memory else "")
+        self._coordinator, self._stamp = self._join(), ""
         self._channel: Channel | None = None
 
     def receive(self, timeout_s: float = 600.0) -> Update:
@@ -131,7 +133,7 @@ class WeightReceiver:
         deadline, cause = time.monotonic() + timeout_s, "none was published"
         while (left_s := deadline - time.monotonic()) >= 0:
             try:
-                if self._seat.wait(self._source, left_s) and (publisher := self._source()):
+                if self._coordinator.wait(self._source, left_s) and (publisher := self._source()):
                     update, stamp = self._fetch(publisher, timeout_s)
                     self._stamp = stamp
                     return update
@@ -139,10 +141,10 @@ class WeightReceiver:
                 cause = str(error)
                 log.log(logging.WARNING if isinstance(error, buckets.Corrupted) else logging.INFO, "%s", cause)
                 self._start_afresh()
-        raise TimeoutError(f"waited {timeout_s:g} s for new weights of {self._seat.group!r}: {cause}")
+        raise TimeoutError(f"waited {timeout_s:g} s for new weights of {self._coordinator.group!r}: {cause}")
 
     def close(self) -> None:
-        self._seat.close()
+        self._coordinator.close()
         if self._channel:
             self._channel.close()
         self._channel = None
@@ -155,13 +157,17 @@ class WeightReceiver:
 
     def _source(self) -> Member | None:
         """The publisher with the highest version, unless this receiver has that already."""
-        store = self._seat.store
-        offers = [(msgspec.msgpack.decode(store[m.id]), m) for m in _present(self._seat, _PUBLISHER) if m.id in store]
+        store = self._coordinator.store
+        offers = [
+            (msgspec.msgpack.decode(store[m.id]), m) for m in _present(self._coordinator, _PUBLISHER) if m.id in store
+        ]
         (_, stamp), publisher = max(offers, default=((0, self._stamp), None))
         return None if stamp == self._stamp else publisher
 
     def _fetch(self, publisher: Member, timeout_s: float) -> tuple[Update, str]:
-        self._channel = self._channel or Channel(self._seat, publisher, f"{publisher.id} to {self._seat.me.id}")
+        self._channel = self._channel or Channel(
+            self._coordinator, publisher, f"{publisher.id} to {self._coordinator.me.id}"
+        )
         if self._channel.peer != publisher:
             raise RankLost("another publisher has taken over")
         try:
@@ -174,8 +180,8 @@ class WeightReceiver:
     def _start_afresh(self) -> None:
         """As a new member, who gets a new channel."""
         self.close()
-        self._seat = self._join()
+        self._coordinator = self._join()
 
 
-def _present(seat: Seat, rank: int) -> set[Member]:
-    return {member for member in seat.state.view.members if member.rank == rank}
+def _present(coordinator: CoordinatorClient, rank: int) -> set[Member]:
+    return {member for member in coordinator.state.view.members if member.rank == rank}

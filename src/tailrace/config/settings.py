@@ -124,15 +124,15 @@ class RolloutSettings(Section):
     workers: Count = 1
     """Rollout processes, each with its own engine."""
     engine: Literal["builtin", "vllm"] = "builtin"
-    """The engine that generates answers, for validation too."""
+    """The engine that generates responses, for validation too."""
     tensor_parallel: Count = 1
     """Devices, all on one machine, over which vLLM splits each engine's model."""
     vllm: dict[str, Any] = {}
     """Further arguments for vLLM's engine, such as `enforce_eager`."""
     group_size: Count = 8
-    """Answers sampled for each prompt."""
+    """Responses sampled for each prompt."""
     max_response_tokens: Count = 256
-    """An answer is cut off at this length. What tools return counts towards it."""
+    """A response is cut off at this length. What tools return counts towards it."""
     temperature: Positive = 1.0
     """Sampling temperature. The trainer, the reference and the teachers apply it to their logits too."""
     top_k: Count | None = None
@@ -140,9 +140,9 @@ class RolloutSettings(Section):
     top_p: Annotated[Positive, Field(le=1)] = 1.0
     """Sample among the fewest likeliest tokens that hold this much probability."""
     max_running: Count = 128
-    """Most answers that one engine decodes at once."""
+    """Most responses that one engine decodes at once."""
     kv_tokens: Count | None = None
-    """Tokens in each engine's KV pool. By default, what the answers can use, within the memory that is free."""
+    """Tokens in each engine's KV pool. By default, what the responses can use, within the memory that is free."""
     prefill_tokens: Count = 1024
     """Most prompt tokens computed in one engine step."""
 
@@ -153,7 +153,7 @@ class ToolSettings(Section):
     environment: Code | None = None
     """A class with `reset` and `step`, as `file.py:name`. It replies to each turn that calls no tool."""
     max_turns: Count = 8
-    """Most turns that the model takes in one answer."""
+    """Most turns that the model takes in one response."""
     timeout_s: Positive = 30.0
     """The time limit for one call of a tool, of `reset` or of `step`."""
     max_concurrent: Count = 64
@@ -164,7 +164,7 @@ class ToolSettings(Section):
 
 class EvalSettings(Section):
     group_size: Count = 1
-    """Answers for each validation prompt: the k of mean@k and pass@k."""
+    """Responses for each validation prompt: the k of mean@k and pass@k."""
     temperature: Amount = 0.0
     """0 is greedy."""
     top_k: Count | None = None
@@ -195,9 +195,9 @@ class AlgorithmSettings(Section):
     correction_cap: Positive = 2.0
     """The highest weight under `token` and `sequence` correction."""
     filter_groups: bool = False
-    """Replace groups whose answers are all equally right, so that every group in a step has a signal."""
+    """Replace groups whose responses are all equally right, so that every group in a step has a signal."""
     overlong_penalty: Amount = 0.0
-    """What an answer of `rollout.max_response_tokens` loses of its reward. 1 if only the buffer is set."""
+    """What a response of `rollout.max_response_tokens` loses of its reward. 1 if only the buffer is set."""
     overlong_buffer: Count | None = None
     """The penalty rises from 0 over this many tokens before that limit; by default, a fifth of it."""
     kl_coef: Amount = 0.0
@@ -238,7 +238,7 @@ class TrainSettings(Section):
     epochs: Count | None = None
     """Stop after going through the prompts this many times."""
     groups_per_step: Count = 8
-    """Prompts, each with its group of answers, in one step."""
+    """Prompts, each with its group of responses, in one step."""
     mini_batches: Count = 1
     """A step's groups are divided into this many parts, with an optimiser update for each."""
     passes: Count = 1
@@ -264,7 +264,7 @@ class TrainSettings(Section):
     publish_every: Count = 1
     """Steps between weight publications; at most `max_staleness` + 1."""
     slow_groups: Literal["wait", "drop"] = "wait"
-    """What happens to a group that would miss the staleness bound. Dropping biases against long answers."""
+    """What happens to a group that would miss the staleness bound. Dropping biases against long responses."""
     checkpoint_every: Whole = 50
     """Steps between checkpoints; 0 saves only when the run ends, stops or fails."""
     keep_checkpoints: Count = 2
@@ -298,7 +298,7 @@ class DistillSettings(Section):
     task_coef: Amount = 1.0
     """Weight of the policy loss beside it. With 0, rewards are only reported."""
     response_key: str | None = None
-    """The column of answers to distil on, in place of the student's own."""
+    """The column of responses to distil on, in place of the student's own."""
 
     @property
     def teachers(self) -> list[str]:
@@ -384,7 +384,7 @@ class Settings(Section):
 
     @property
     def rewarded(self) -> bool:
-        """Whether answers are scored at all."""
+        """Whether responses are scored at all."""
         return self.reward.function != "none"
 
     @property

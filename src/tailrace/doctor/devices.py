@@ -17,9 +17,9 @@ def take_device(place: Place) -> torch.device:
     device = kinds.choose_device(place.device)
     kind = kinds.KINDS[device.type]
     os.environ.update(kinds.process_environment(kind) | kinds.loopback_environment())
-    if not kinds.is_host(device):
+    if not kinds.is_cpu(device):
         device = torch.device(device.type, place.rank % kinds.device_count(kind))
-    kinds.occupy(device, repeatable=False)
+    kinds.set_device(device, repeatable=False)
     torch.set_num_threads(1)
     return device
 
@@ -41,6 +41,6 @@ def devices(place: Place) -> str:
     found += [kinds.describe_toolkit(device), f"computes in {kinds.choose_dtype('auto', device)}"]
     if kind.visibility and kind.visibility in os.environ:
         found.append(f"{kind.visibility}={os.environ[kind.visibility]}")
-    if place.device == "auto" and kinds.is_host(device):
+    if place.device == "auto" and kinds.is_cpu(device):
         found += [f"no {other.name} ({kinds.absence(other)})" for other in kinds.ACCELERATORS]
     return "; ".join(found)

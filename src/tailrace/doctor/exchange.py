@@ -11,7 +11,7 @@ from torch._C._distributed_c10d import FileStore
 
 from tailrace import comm
 from tailrace import queue as tq
-from tailrace.device import KINDS, device_count, is_host
+from tailrace.device import KINDS, device_count, is_cpu
 from tailrace.doctor.devices import take_device
 from tailrace.doctor.examiners import Failure, Place
 
@@ -100,7 +100,7 @@ def _store(place: Place) -> FileStore:
 
 
 def _shared(device: torch.device) -> bool:
-    return not is_host(device) and device_count(KINDS[device.type]) == 1
+    return not is_cpu(device) and device_count(KINDS[device.type]) == 1
 
 
 def _values(rank: int) -> Tensor:

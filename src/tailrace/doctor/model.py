@@ -1,4 +1,4 @@
-"""A tiny random model samples and trains on the device. The references are transformers and float32, on the host."""
+"""A tiny random model samples and trains on the device. The references are transformers and float32, on the CPU."""
 
 from pathlib import Path
 
@@ -7,14 +7,14 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
 from tailrace.config.settings import Settings
-from tailrace.device import HOST, choose_dtype, is_host, runs_triton
+from tailrace.device import CPU, choose_dtype, is_cpu, runs_triton
 from tailrace.doctor.devices import take_device
 from tailrace.doctor.examiners import Failure, Place
 from tailrace.engine.builtin.engine import Engine, Request
 from tailrace.engine.sampler import Sampling
 from tailrace.kernels import build, cpu
 from tailrace.model.network import load_model
-from tailrace.trainer.batches import Answer, Group
+from tailrace.trainer.batches import Group, Response
 from tailrace.trainer.policy import Policy
 from tailrace.trainer.step import Trainer
 
@@ -38,9 +38,9 @@ _LR = 1e-3
 
 def kernels(place: Place) -> str:
     """To lack them is slow, but no fault."""
-    if not is_host(device := take_device(place)):
+    if not is_cpu(device := take_device(place)):
         return "decoding by Triton, from recorded graphs" if runs_triton(device) else "torch's own"
-    if not cpu.serves(device):
+    if not cpu.supports(device):
         return "torch's own, which are slower: install g++ 10 or later"
     return f"compiled with {build.instructions().strip() or 'no special instructions'}"
 
@@ -63,13 +63,17 @@ def model(place: Place) -> str:
 
 def _errors(plain: PreTrainedModel, folder: Path, dtype: torch.dtype, device: torch.device) -> dict[str, float]:
     groups = _sample(folder, dtype, device)
-    gaps = [answer.known["sampler"] - _logprobs(plain, group, answer) for group in groups for answer in group.answers]
+    gaps = [
+        response.per_token["rollout_logprobs"] - _logprobs(plain, group, response)
+        for group in groups
+        for response in group.responses
+    ]
     before, norm, after = _train(folder, dtype, device, groups)
     if not after > before:
         raise Failure(f"a training step on {device} left the gap to the sampler at {after:.0e}")
     errors = {"sampler to transformers": float(torch.cat(gaps).abs().max()), "trainer to sampler": before}
-    if not is_host(device) or dtype != torch.float32:
-        _, true_norm, true_after = _train(folder, torch.float32, torch.device(HOST.name), groups)
+    if not is_cpu(device) or dtype != torch.float32:
+        _, true_norm, true_after = _train(folder, torch.float32, torch.device(CPU.name), groups)
         errors |= {"gradient": abs(norm / true_norm - 1), "update": abs(after / true_after - 1)}
     return errors
 
@@ -79,10 +83,15 @@ def _sample(folder: Path, dtype: torch.dtype, device: torch.device) -> list[Grou
     for index, length in enumerate(_PROMPT_TOKENS):
         engine.add(Request(index, list(range(length)), group_size=4, max_tokens=8, seed=str(index)))
     while engine.busy:
-        for request, answers in engine.step():
+        for request, responses in engine.step():
             scored = [
-                Answer(torch.tensor(a.tokens), torch.tensor(a.sampled), reward, {"sampler": torch.tensor(a.logprobs)})
-                for reward, a in enumerate(answers)
+                Response(
+                    torch.tensor(a.tokens),
+                    torch.tensor(a.loss_mask),
+                    reward,
+                    {"rollout_logprobs": torch.tensor(a.logprobs)},
+                )
+                for reward, a in enumerate(responses)
             ]
             groups.append(Group(torch.tensor(request.prompt), scored))
     return groups
@@ -97,6 +106,6 @@ def _train(folder: Path, dtype: torch.dtype, device: torch.device, groups: list[
 
 
 @torch.no_grad()
-def _logprobs(plain: PreTrainedModel, group: Group, answer: Answer) -> Tensor:
-    logits = plain(torch.cat([group.prompt, answer.tokens])[None]).logits[0, len(group.prompt) - 1 : -1]
-    return logits.log_softmax(1).gather(1, answer.tokens[:, None])[:, 0]
+def _logprobs(plain: PreTrainedModel, group: Group, response: Response) -> Tensor:
+    logits = plain(torch.cat([group.prompt, response.tokens])[None]).logits[0, len(group.prompt) - 1 : -1]
+    return logits.log_softmax(1).gather(1, response.tokens[:, None])[:, 0]

@@ -1,1 +1,1 @@
-"""The rollout engine: token ids in, sampled answers out, each token with its log-probability and version."""
+"""The rollout engine: token ids in, sampled responses out, each token with its log-probability and version."""

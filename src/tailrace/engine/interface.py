@@ -15,25 +15,25 @@ class Request:
     seed: str = ""
     """Decides the random draws, whichever engine makes them and whatever else it is running."""
     multi_turn: bool = False
-    """At each stop token the answer then appears in the engine's `turns`, and waits for a `reply`."""
+    """At each stop token the response then appears in the engine's `turns`, and waits for a `reply`."""
     openings: list[list[int]] = field(default_factory=list)
-    """For each answer, tokens that it is given to begin with."""
+    """For each response, tokens that it is given to begin with."""
 
-    def new_answers(self) -> list["Answer"]:
-        answers = [Answer() for _ in range(self.group_size)]
-        for answer, opening in zip(answers, self.openings, strict=False):
-            answer.receive(opening)
-        return answers
+    def new_responses(self) -> list["Response"]:
+        responses = [Response() for _ in range(self.group_size)]
+        for response, opening in zip(responses, self.openings, strict=False):
+            response.receive(opening)
+        return responses
 
     def seed_of(self, index: int) -> str:
         return f"{self.seed}/{index}"
 
 
 @dataclass
-class Answer:
+class Response:
     tokens: list[int] = field(default_factory=list)
     """With the stop token, if one was sampled, and with any replies."""
-    sampled: list[bool] = field(default_factory=list)
+    loss_mask: list[bool] = field(default_factory=list)
     """For each of them, whether the model wrote it. The next two lists cover only those."""
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
@@ -44,14 +44,14 @@ class Answer:
 
     def write(self, token: int, logprob: float, version: int, stop_tokens: Collection[int]) -> None:
         self.tokens.append(token)
-        self.sampled.append(True)
+        self.loss_mask.append(True)
         self.logprobs.append(logprob)
         self.versions.append(version)
         self.stopped = token in stop_tokens
 
     def receive(self, tokens: list[int]) -> None:
         self.tokens += tokens
-        self.sampled += [False] * len(tokens)
+        self.loss_mask += [False] * len(tokens)
         self.turn_start = len(self.tokens)
 
     def goes_on_after(self, reply: list[int] | None, max_tokens: int) -> bool:
@@ -68,8 +68,8 @@ class RolloutEngine(Protocol):
 
     version: int
     sampled_tokens: int
-    turns: deque[tuple[Request, int, Answer]]
-    """Answers that have begun to wait for a reply, each with its place in its group."""
+    turns: deque[tuple[Request, int, Response]]
+    """Responses that have begun to wait for a reply, each with its place in its group."""
 
     @property
     def groups(self) -> int:
@@ -83,7 +83,7 @@ class RolloutEngine(Protocol):
         """A request that could never finish is an `InputError`."""
 
     def reply(self, request_id: int, index: int, tokens: list[int] | None) -> None:
-        """The answer goes on after these tokens, or with None it ends. If they leave it no room, it is cut off."""
+        """The response goes on after these tokens, or with None it ends. If they leave it no room, it is cut off."""
 
     def prepare(self, version: int, changes: dict[str, Any]) -> Callable[[], None]:
         """Make new weights ready, from any thread and while steps go on. Call the result between two steps, and
@@ -92,5 +92,5 @@ class RolloutEngine(Protocol):
         `changes` has a `Change` for some of the trainer's parameters. It is emptied, so that their memory is free.
         """
 
-    def step(self) -> list[tuple[Request, list[Answer]]]:
+    def step(self) -> list[tuple[Request, list[Response]]]:
         """Compute one batch of tokens, and return the groups that it finished."""

@@ -1,6 +1,6 @@
 """How large a KV pool may be. Only arithmetic, on a model that needs no weights.
 
-`spare` is the memory that the worker may still take. On the host that is an allowance for the pool alone. On an
+`spare` is the memory that the worker may still take. On the CPU that is an allowance for the pool alone. On an
 accelerator all else that the engine will need comes out of it too.
 """
 
@@ -18,10 +18,10 @@ _USABLE = 0.9  # the rest goes to the allocator's gaps, the kernels' workspaces 
 _BLOCK_TOKENS = 128  # the largest block in which any of vLLM's platforms hands out KV memory
 
 
-def builtin_kv_tokens(model: PreTrainedModel, settings: Settings, group_size: int, spare: int, on_host: bool) -> int:
+def builtin_kv_tokens(model: PreTrainedModel, settings: Settings, group_size: int, spare: int, on_cpu: bool) -> int:
     """The model is on its device already, with only the parameters that are trained asking for gradients."""
     rollout, prompt_tokens = settings.rollout, settings.data.max_prompt_tokens
-    if not on_host:
+    if not on_cpu:
         second_copy = sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)
         spare = int(_USABLE * spare) - second_copy - _step_bytes(model, settings) - _attention_bytes(model, settings)
     prompts = math.ceil(rollout.max_running / group_size) + 1
@@ -30,10 +30,10 @@ def builtin_kv_tokens(model: PreTrainedModel, settings: Settings, group_size: in
     return rollout.kv_tokens or max(context_tokens(settings), _within(useful, affordable, settings))
 
 
-def vllm_kv_bytes(model: PreTrainedModel, settings: Settings, spare: int, on_host: bool) -> int:
+def vllm_kv_bytes(model: PreTrainedModel, settings: Settings, spare: int, on_cpu: bool) -> int:
     """For each of the engine's devices, which hold nothing yet."""
     rollout, ranks = settings.rollout, settings.rollout.tensor_parallel
-    if not on_host:
+    if not on_cpu:
         weights = sum(parameter.nbytes for parameter in model.parameters())
         layers = [sum(parameter.nbytes for parameter in layer.parameters()) for layer in model.model.layers]
         update = 2 * max(model.lm_head.weight.nbytes, *layers)  # each layer is built anew beside the old one

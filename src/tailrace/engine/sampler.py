@@ -19,7 +19,7 @@ class Sampling:
 
 
 def draws(seed: str) -> Iterator[float]:
-    """One for each token of an answer. Multiples of 2^-24, which float32 holds exactly: rounding could otherwise turn
+    """One for each token of a response. Multiples of 2^-24, which float32 holds exactly: rounding could otherwise turn
     a draw into 1."""
     source = random.Random(seed)
     while True:
@@ -33,7 +33,7 @@ def sample(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> tuple[Tensor
     equal weights give an importance ratio of 1.
     """
     whole = sampling.top_k is None and sampling.top_p == 1
-    if (whole or sampling.temperature == 0) and cpu.serves(logits.device):
+    if (whole or sampling.temperature == 0) and cpu.supports(logits.device):
         return cpu.sample(logits, uniforms, sampling.temperature)
     scaled = logits.float() if sampling.temperature in (0, 1) else logits.float() / sampling.temperature
     probabilities = scaled.softmax(-1)

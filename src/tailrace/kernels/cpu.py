@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tailrace.device import has_matrix_unit, is_host
+from tailrace.device import has_matrix_unit, is_cpu
 from tailrace.kernels import build
 
 ACTIVATIONS = {"silu": (1.0, 0.0), "gelu_pytorch_tanh": (1.5957691216, 0.0713548163)}
@@ -16,8 +16,8 @@ ACTIVATIONS = {"silu": (1.0, 0.0), "gelu_pytorch_tanh": (1.5957691216, 0.0713548
 _HALF = {torch.float32: 0, torch.bfloat16: 1}
 
 
-def serves(device: torch.device) -> bool:
-    return is_host(device) and build.library() is not None
+def supports(device: torch.device) -> bool:
+    return is_cpu(device) and build.library() is not None
 
 
 def _call(name: str, dtype: torch.dtype, *arguments: Tensor | float) -> None:
@@ -59,7 +59,7 @@ def linear(x: Tensor, weights: Sequence[Tensor]) -> Tensor:
 
 
 def _multiplies(x: Tensor) -> bool:
-    return serves(x.device) and not (x.dtype == torch.bfloat16 and has_matrix_unit())  # torch's products use that
+    return supports(x.device) and not (x.dtype == torch.bfloat16 and has_matrix_unit())  # torch's products use that
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:

@@ -1,4 +1,4 @@
-"""The Triton kernel for decoding: one new token of each answer attends to the KV cache where it lies."""
+"""The Triton kernel for decoding: one new token of each response attends to the KV cache where it lies."""
 
 from typing import Any
 
@@ -24,16 +24,16 @@ def _decode(  # type: ignore[no-untyped-def]
     WIDTH: tl.constexpr,
     KEYS: tl.constexpr,
 ):
-    """One answer and one KV head, with all the query heads that share it. ROWS and WIDTH pad SHARING and DIM."""
-    answer, head = tl.program_id(0), tl.program_id(1)
+    """One response and one KV head, with all the query heads that share it. ROWS and WIDTH pad SHARING and DIM."""
+    response, head = tl.program_id(0), tl.program_id(1)
     rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
-    place, real = ((answer * KV_HEADS + head) * SHARING + rows) * DIM + columns, (rows < SHARING) & (columns < DIM)
+    place, real = ((response * KV_HEADS + head) * SHARING + rows) * DIM + columns, (rows < SHARING) & (columns < DIM)
     queries = tl.load(query + place, real, other=0.0)
-    oldest = tl.load(positions + answer) - window + 1
+    oldest = tl.load(positions + response) - window + 1
     top, mass = tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32)
     total = tl.zeros([ROWS, WIDTH], tl.float32)
     for part in tl.static_range(2):
-        run = runs + (answer * 2 + part) * 3
+        run = runs + (response * 2 + part) * 3
         start, stop = tl.load(run) + tl.maximum(oldest - tl.load(run + 2), 0), tl.load(run + 1)
         while start < stop:
             seen = start + tl.arange(0, KEYS) < stop
@@ -54,7 +54,7 @@ def decode(
 ) -> Tensor:
     """query: [N, heads, d]; store: [slots, 2, kv_heads, d] -> [N, heads, d].
 
-    runs: [N, 2, 3], for an answer's prompt and then for itself: the start and stop in `slots`, and the first position.
+    runs: [N, 2, 3], for a response's prompt and then for itself: the start and stop in `slots`, and the first position.
     """
     (size, heads, dim), kv_heads, out = query.shape, store.shape[2], query.new_empty(query.shape)
     rows, width = (max(16, triton.next_power_of_2(n)) for n in (heads // kv_heads, dim))  # the least that dot takes

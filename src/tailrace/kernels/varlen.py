@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 
-def serves(query: Tensor) -> bool:
+def supports(query: Tensor) -> bool:
     if not (query.is_cuda and query.dtype == torch.bfloat16 and torch.__version__ >= "2.13"):  # for shared KV heads
         return False
     return not torch.version.hip and _has_flash(query.device) and query.shape[2] in (64, 96, 128)
@@ -17,11 +17,11 @@ def _has_flash(device: torch.device) -> bool:
 
 
 class Sequences:
-    """An answer's keys are its prompt's and then its own. The kernel lines up a sequence's last query with its last
+    """A response's keys are its prompt's and then its own. The kernel lines up a sequence's last query with its last
     key, so the prompt needs no queries there."""
 
     def __init__(self, groups: list[list[range]], window: int | None, device: torch.device) -> None:
-        """`groups` has the rows of each prompt, and then of its answers."""
+        """`groups` has the rows of each prompt, and then of its responses."""
         reach = slice(None) if window is None else slice(-window, None)
         pairs = [(spans[0][reach] if own != spans[0] else range(0), own) for spans in groups for own in spans]
         self._rows = torch.cat([torch.arange(run.start, run.stop) for pair in pairs for run in pair]).to(device)

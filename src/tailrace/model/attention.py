@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from tailrace.device import is_host
+from tailrace.device import is_cpu
 
 IMPLEMENTATION = "tailrace"
 
@@ -64,7 +64,7 @@ def as_bias(visible: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor
 
 def dense_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: float) -> Tensor:
     """query: [Q, heads, d]; key, value: [K, kv_heads, d]; bias: [Q, K], or None for causal -> [Q, heads, d]."""
-    if not is_host(query.device):  # with a mask or in float32, their fused kernels do not take shared KV heads
+    if not is_cpu(query.device):  # with a mask or in float32, their fused kernels do not take shared KV heads
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
     shared = key.shape[1] != query.shape[1]
     query, key, value = (x.transpose(0, 1)[None] for x in (query, key, value))

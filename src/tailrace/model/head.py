@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from tailrace.algorithms.divergences import bucketed
-from tailrace.device import is_host
+from tailrace.device import is_cpu
 from tailrace.kernels import cpu
 from tailrace.kernels.cpu import matmul
 
 
-class Reading(NamedTuple):
+class HeadOutput(NamedTuple):
     """What a loss may depend on, for N tokens."""
 
     logprobs: Tensor
@@ -24,12 +24,12 @@ class Reading(NamedTuple):
     """[N, k + 1]: log-probabilities of the chosen ids and of all the rest. [N, 0] if none are chosen."""
 
 
-ChunkLoss = Callable[[slice, Reading], Tensor]
+ChunkLoss = Callable[[slice, HeadOutput], Tensor]
 """Some rows' share of the loss."""
 
 
 def chunks(hidden: Tensor) -> list[slice]:
-    stride = 256 if is_host(hidden.device) else 2048
+    stride = 256 if is_cpu(hidden.device) else 2048
     return [slice(start, start + stride) for start in range(0, len(hidden), stride)]
 
 
@@ -43,13 +43,13 @@ class Head:
     entropy_in_loss: bool = False
 
     @torch.no_grad()
-    def read(self, hidden: Tensor, targets: Tensor, ids: Tensor | None = None) -> Reading:
+    def read(self, hidden: Tensor, targets: Tensor, ids: Tensor | None = None) -> HeadOutput:
         """hidden: [N, H]; targets: [N]; ids: [N, k]."""
         if ids is None:
             return _joined(self._errors(hidden[rows], targets[rows])[0] for rows in chunks(hidden))
         return _joined(_reading(self._logits(hidden[rows]), targets, ids, rows) for rows in chunks(hidden))
 
-    def backward(self, hidden: Tensor, targets: Tensor, loss_of: ChunkLoss, ids: Tensor | None = None) -> Reading:
+    def backward(self, hidden: Tensor, targets: Tensor, loss_of: ChunkLoss, ids: Tensor | None = None) -> HeadOutput:
         """Backpropagates the loss into `hidden`. Each chunk's gradient is taken while its logits are at hand, so they
         are neither kept nor computed twice."""
         quick = ids is None and not self.entropy_in_loss
@@ -60,17 +60,17 @@ class Head:
             for rows in chunks(hidden)
         ]
         hidden.backward(torch.cat([gradient for gradient, _ in results]))
-        return _joined(reading for _, reading in results)
+        return _joined(output for _, output in results)
 
     def backward_whole(
-        self, hidden: Tensor, targets: Tensor, loss_of: Callable[[Reading], Tensor], ids: Tensor | None = None
-    ) -> Reading:
+        self, hidden: Tensor, targets: Tensor, loss_of: Callable[[HeadOutput], Tensor], ids: Tensor | None = None
+    ) -> HeadOutput:
         """For a loss in which one token's slope depends on others. The logits are computed once more, to find those."""
-        leaves = Reading(*(part.requires_grad_() for part in self.read(hidden, targets, ids)))
+        leaves = HeadOutput(*(part.requires_grad_() for part in self.read(hidden, targets, ids)))
         slopes = torch.autograd.grad(loss_of(leaves), leaves, materialize_grads=True)
 
-        def tangent(rows: slice, reading: Reading) -> Tensor:
-            return torch.stack([(slope[rows] * part).sum() for slope, part in zip(slopes, reading, strict=True)]).sum()
+        def tangent(rows: slice, output: HeadOutput) -> Tensor:
+            return torch.stack([(slope[rows] * part).sum() for slope, part in zip(slopes, output, strict=True)]).sum()
 
         return self.backward(hidden, targets, tangent, ids)
 
@@ -85,30 +85,32 @@ class Head:
     @torch.no_grad()
     def _by_autograd(
         self, hidden: Tensor, targets: Tensor, loss_of: ChunkLoss, ids: Tensor | None, rows: slice
-    ) -> tuple[Tensor, Reading]:
+    ) -> tuple[Tensor, HeadOutput]:
         logits = self._logits(hidden[rows]).requires_grad_()
         with torch.enable_grad():
-            reading = _reading(logits, targets, ids, rows)
-            (logits_grad,) = torch.autograd.grad(loss_of(rows, reading), logits)
+            output = _reading(logits, targets, ids, rows)
+            (logits_grad,) = torch.autograd.grad(loss_of(rows, output), logits)
         logits_grad = logits_grad.div_(self.temperature).to(hidden.dtype)
         self._add_weight_grad(logits_grad, hidden[rows])
-        return matmul(logits_grad, self.weight), Reading(*(part.detach() for part in reading))
+        return matmul(logits_grad, self.weight), HeadOutput(*(part.detach() for part in output))
 
     @torch.no_grad()
-    def _by_formula(self, hidden: Tensor, targets: Tensor, loss_of: ChunkLoss, rows: slice) -> tuple[Tensor, Reading]:
+    def _by_formula(
+        self, hidden: Tensor, targets: Tensor, loss_of: ChunkLoss, rows: slice
+    ) -> tuple[Tensor, HeadOutput]:
         """When only the targets' log-probabilities are in the loss, one buffer and a few passes over it are enough."""
-        reading, error = self._errors(hidden := hidden[rows], targets[rows])
+        output, error = self._errors(hidden := hidden[rows], targets[rows])
         with torch.enable_grad():
-            leaf = reading.logprobs.clone().requires_grad_()
-            (slope,) = torch.autograd.grad(loss_of(rows, reading._replace(logprobs=leaf)), leaf)
+            leaf = output.logprobs.clone().requires_grad_()
+            (slope,) = torch.autograd.grad(loss_of(rows, output._replace(logprobs=leaf)), leaf)
         # d log p(target) / d logits = (onehot - p) / temperature. The factors go on the narrow side of each product.
         factor = -slope[:, None] / self.temperature
         self._add_weight_grad(error, (hidden * factor).to(hidden.dtype))
-        return (matmul(error, self.weight) * factor).to(hidden.dtype), reading
+        return (matmul(error, self.weight) * factor).to(hidden.dtype), output
 
-    def _errors(self, hidden: Tensor, targets: Tensor) -> tuple[Reading, Tensor]:
+    def _errors(self, hidden: Tensor, targets: Tensor) -> tuple[HeadOutput, Tensor]:
         """Also returns p - onehot(target), [N, vocabulary]."""
-        if cpu.serves(hidden.device):
+        if cpu.supports(hidden.device):
             error = matmul(hidden, self.weight.T)
             logprobs, entropy = cpu.softmax_error_(error, targets, self.temperature)
         else:
@@ -116,17 +118,17 @@ class Head:
             error = everything.exp()
             logprobs, entropy = everything.gather(1, target)[:, 0], -everything.mul_(error).sum(1)
             error = error.scatter_add_(1, target, error.new_full(target.shape, -1)).to(hidden.dtype)
-        return Reading(logprobs, entropy, logprobs.new_zeros(len(logprobs), 0)), error
+        return HeadOutput(logprobs, entropy, logprobs.new_zeros(len(logprobs), 0)), error
 
 
-def _reading(logits: Tensor, targets: Tensor, ids: Tensor | None, rows: slice) -> Reading:
+def _reading(logits: Tensor, targets: Tensor, ids: Tensor | None, rows: slice) -> HeadOutput:
     logprobs = logits.log_softmax(1)
-    return Reading(
+    return HeadOutput(
         logprobs.gather(1, targets[rows, None])[:, 0],
         -torch.linalg.vecdot(logprobs.exp(), logprobs),
         logprobs.new_zeros(len(logprobs), 0) if ids is None else bucketed(logprobs, ids[rows]),
     )
 
 
-def _joined(readings: Iterable[Reading]) -> Reading:
-    return Reading(*map(torch.cat, zip(*readings, strict=True)))
+def _joined(readings: Iterable[HeadOutput]) -> HeadOutput:
+    return HeadOutput(*map(torch.cat, zip(*readings, strict=True)))

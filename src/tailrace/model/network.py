@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
-from tailrace.device import is_host
+from tailrace.device import is_cpu
 from tailrace.errors import InputError
 from tailrace.kernels import cpu
 from tailrace.model.attention import IMPLEMENTATION, Layout
@@ -22,20 +22,20 @@ def load_model(folder: Path, dtype: torch.dtype, device: torch.device) -> PreTra
     )
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"model.path: {folder} lacks {len(missing)} of its weights, such as {missing[0]}")
-    if is_host(device):
+    if is_cpu(device):
         for parameter in model.parameters():  # or it may be a view of the file, and change when that is overwritten
             parameter.data = parameter.data.clone()
     use_fast_layers(model, device)
     return model.to(device)
 
 
-def outline(folder: Path) -> PreTrainedModel:
+def meta_model(folder: Path) -> PreTrainedModel:
     """The model's structure, with no weights."""
     with torch.device("meta"):
         return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
 
 
-def hollow_model(folder: Path, dtype: torch.dtype) -> PreTrainedModel:
+def empty_model(folder: Path, dtype: torch.dtype) -> PreTrainedModel:
     """With its buffers, and with parameters that have no memory yet."""
 
     def hollow(_: nn.Module, __: str, parameter: nn.Parameter) -> nn.Parameter:
@@ -50,18 +50,18 @@ def hollow_model(folder: Path, dtype: torch.dtype) -> PreTrainedModel:
 
 def use_fast_layers(model: PreTrainedModel, device: torch.device) -> None:
     """The compiled ones where they serve, and otherwise those that are written in torch."""
-    config, windows, on_host = model.config, layer_windows(model), cpu.serves(device)
+    config, windows, on_cpu = model.config, layer_windows(model), cpu.supports(device)
     activation = getattr(config, "hidden_activation", None) or config.hidden_act
     for name, module in list(model.named_modules()):
         kind = type(module).__name__
         if kind.endswith("RMSNorm"):
-            model.set_submodule(name, (compiled if on_host else layers).RMSNorm(module))
+            model.set_submodule(name, (compiled if on_cpu else layers).RMSNorm(module))
         elif kind.endswith("MLP"):
-            known = on_host and activation in cpu.ACTIVATIONS
+            known = on_cpu and activation in cpu.ACTIVATIONS
             model.set_submodule(name, compiled.GatedMLP(module, activation) if known else layers.GatedMLP(module))
-        elif kind.endswith("Attention") and on_host:
+        elif kind.endswith("Attention") and on_cpu:
             model.set_submodule(name, compiled.Attention(module, windows[module.layer_idx]))
-        elif kind == "Linear" and on_host:
+        elif kind == "Linear" and on_cpu:
             model.set_submodule(name, compiled.Linear(module))
 
 

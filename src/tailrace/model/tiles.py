@@ -10,12 +10,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tailrace.device import is_host
+from tailrace.device import is_cpu
 from tailrace.model.attention import as_bias, dense_attention, in_view
 from tailrace.model.fast.recompute import recomputable
 
 _SHORT = 128  # neighbouring sequences share a tile up to this many tokens, since each call has a fixed cost
-_LONG = 512  # an answer beyond this many tokens is worth a tile with no mask in memory
+_LONG = 512  # a response beyond this many tokens is worth a tile with no mask in memory
 
 
 @dataclass(frozen=True)
@@ -27,11 +27,11 @@ class _Tile:
 
 class Tiles:
     def __init__(self, groups: list[list[range]], positions: Tensor, window: int | None, like: Tensor) -> None:
-        """`groups` has the rows of each prompt, and then of its answers. `positions` is on the host."""
+        """`groups` has the rows of each prompt, and then of its responses. `positions` is on the CPU."""
         self._positions = positions
         self._sequence = torch.repeat_interleave(torch.tensor([len(span) for spans in groups for span in spans]))
         # On tiles this small, the CPU's bfloat16 kernel takes twice as long to go backward.
-        like = like.new_empty(0, dtype=torch.float32 if is_host(like.device) else like.dtype)
+        like = like.new_empty(0, dtype=torch.float32 if is_cpu(like.device) else like.dtype)
         self._tiles = [tile for spans in groups for tile in self._cut(spans, window, like)]
         self._rows, self._dtype = torch.cat([tile.keys for tile in self._tiles]).to(like.device), like.dtype
 

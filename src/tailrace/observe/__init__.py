@@ -1,1 +1,1 @@
-"""What people see of a run: metrics, answers, the timeline, a diagnosis, the terminal view and the loggers."""
+"""What people see of a run: metrics, responses, the timeline, a diagnosis, the terminal view and the loggers."""

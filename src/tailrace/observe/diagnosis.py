@@ -71,8 +71,8 @@ def _between(lines: Lines, settings: Settings) -> dict[str, str]:
 
 def _faster_rollout(settings: Settings, shared_cores: bool) -> str:
     rollout = settings.rollout
-    if rollout.max_running * rollout.workers < (answers := settings.train.groups_per_step * rollout.group_size):
-        return f" Raise rollout.max_running: a step has {answers} answers, and a worker takes {rollout.max_running}."
+    if rollout.max_running * rollout.workers < (responses := settings.train.groups_per_step * rollout.group_size):
+        return f" Raise rollout.max_running: a step has {responses} answers, and a worker takes {rollout.max_running}."
     if shared_cores:
         return (
             " It gets the trainers' cores while they wait, so only less decoding would help: lower "

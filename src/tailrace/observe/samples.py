@@ -9,12 +9,14 @@ from typing import Any, Literal
 import msgspec
 from msgspec.structs import replace
 
+Metrics = dict[str, int | float | None]
+
 _STEP_NAMES = ("mean", "std", "errors", "timeouts")
 _VALIDATION_NAMES = ("prompts", "missing", "truncated", "kl")
 
 
 class Episode(msgspec.Struct):
-    """What happened in an answer of several turns."""
+    """What happened in a response of several turns."""
 
     turns: list[str] = []
     """What the model itself wrote."""
@@ -30,7 +32,7 @@ class Episode(msgspec.Struct):
     """Whether the environment hung or crashed in `step`, on what the model wrote."""
 
 
-class SampleAnswer(msgspec.Struct):
+class SampleResponse(msgspec.Struct):
     text: str
     tokens: int
     """With those of tools and the environment."""
@@ -49,7 +51,7 @@ class SampleAnswer(msgspec.Struct):
 
     @property
     def accuracy(self) -> float | None:
-        """As the scorer reports it, since a shaped reward can differ among answers that are all wrong."""
+        """As the scorer reports it, since a shaped reward can differ among responses that are all wrong."""
         if self.reward is None or self.imputed:
             return None
         return self.extras.get("acc", self.extras.get("score", self.reward))
@@ -62,51 +64,53 @@ class Sample(msgspec.Struct):
     data_source: str
     prompt: str
     ground_truth: Any
-    answers: list[SampleAnswer]
+    responses: list[SampleResponse] = msgspec.field(name="answers")
     starts_in_thoughts: bool = False
     """Whether the rendered prompt opened `<think>`, so that the responses lack that tag."""
 
     def versions(self) -> list[int]:
-        return [version for answer in self.answers for version, _ in answer.versions]
+        return [version for response in self.responses for version, _ in response.versions]
 
     def has_signal(self) -> bool:
         """Whether some responses are more right than others, or `reward.missing` has set one apart from the rest."""
-        if len({answer.accuracy for answer in self.answers} - {None}) > 1:
+        if len({response.accuracy for response in self.responses} - {None}) > 1:
             return True
-        scores = [answer.reward for answer in self.answers if answer.reward is not None and not answer.imputed]
-        imputed = [answer.reward for answer in self.answers if answer.reward is not None and answer.imputed]
+        scores = [
+            response.reward for response in self.responses if response.reward is not None and not response.imputed
+        ]
+        imputed = [response.reward for response in self.responses if response.reward is not None and response.imputed]
         return bool(scores) and any(not min(scores) <= reward <= max(scores) for reward in imputed)
 
     def without_text(self) -> "Sample":
-        """All that the metrics and the trainers need, which is small whatever the answers' length."""
+        """All that the metrics and the trainers need, which is small whatever the responses' length."""
 
-        def brief(answer: SampleAnswer) -> SampleAnswer:
-            episode = answer.episode and replace(answer.episode, turns=[""] * len(answer.episode.turns))
-            return replace(answer, text="", episode=episode, spans=[])
+        def brief(response: SampleResponse) -> SampleResponse:
+            episode = response.episode and replace(response.episode, turns=[""] * len(response.episode.turns))
+            return replace(response, text="", episode=episode, spans=[])
 
-        return replace(self, prompt="", ground_truth=None, answers=list(map(brief, self.answers)))
+        return replace(self, prompt="", ground_truth=None, responses=list(map(brief, self.responses)))
 
     def with_text_of(self, whole: "Sample") -> "Sample":
-        pairs = zip(self.answers, whole.answers, strict=True)
-        answers = [replace(own, text=other.text, episode=other.episode, spans=other.spans) for own, other in pairs]
-        return replace(whole, answers=answers)
+        pairs = zip(self.responses, whole.responses, strict=True)
+        responses = [replace(own, text=other.text, episode=other.episode, spans=other.spans) for own, other in pairs]
+        return replace(whole, responses=responses)
 
 
 def step_metrics(step: int, samples: Sequence[Sample]) -> dict[str, int | float | None]:
-    answers = [answer for sample in samples for answer in sample.answers]
-    rewards = [answer.reward for answer in answers if answer.reward is not None]
-    lags = [(step - 1 - version, tokens) for answer in answers for version, tokens in answer.versions]
+    responses = [response for sample in samples for response in sample.responses]
+    rewards = [response.reward for response in responses if response.reward is not None]
+    lags = [(step - 1 - version, tokens) for response in responses for version, tokens in response.versions]
     return {
-        **_beside("reward", _step_extras(answers), taken=_STEP_NAMES),
+        **_beside("reward", _step_extras(responses), taken=_STEP_NAMES),
         "reward/mean": fmean(rewards) if rewards else None,
         "reward/std": pstdev(rewards) if rewards else None,
-        **_episodes([answer.episode for answer in answers if answer.episode]),
+        **_episodes([response.episode for response in responses if response.episode]),
         "groups/no_signal": sum(not sample.has_signal() for sample in samples),
-        "response_length/mean": fmean(answer.tokens for answer in answers),
-        "response_length/truncated": fmean(answer.truncated for answer in answers),
+        "response_length/mean": fmean(response.tokens for response in responses),
+        "response_length/truncated": fmean(response.truncated for response in responses),
         "staleness/max": max(lag for lag, _ in lags),
         "staleness/mean": fmean([lag for lag, _ in lags], [tokens for _, tokens in lags]),
-        "staleness/mixed_answers": sum(len(answer.versions) > 1 for answer in answers),
+        "staleness/mixed_answers": sum(len(response.versions) > 1 for response in responses),
     }
 
 
@@ -117,19 +121,19 @@ def validation_metrics(
 
     `problems` has for each sample a key, equal for rows that pose the same one. It turns on mean@k and pass@k.
     """
-    answers = [answer for sample in samples for answer in sample.answers]
+    responses = [response for sample in samples for response in sample.responses]
     metrics: dict[str, int | float | None] = {
         "val/score": None,
         "val/prompts": len(samples),
-        "val/missing": sum(answer.reward is None for answer in answers) if rewarded else 0,
-        "val/truncated": fmean(answer.truncated for answer in answers),
+        "val/missing": sum(response.reward is None for response in responses) if rewarded else 0,
+        "val/truncated": fmean(response.truncated for response in responses),
     }
     if not rewarded:
         return metrics
-    floor = _floor(answer.reward for answer in answers)
+    floor = _floor(response.reward for response in responses)
     by_source: dict[str, list[float]] = defaultdict(list)
     for sample in samples:
-        by_source[sample.data_source] += [floor if a.reward is None else a.reward for a in sample.answers]
+        by_source[sample.data_source] += [floor if a.reward is None else a.reward for a in sample.responses]
     metrics["val/score"] = fmean(reward for rewards in by_source.values() for reward in rewards)
     if len(by_source) > 1:
         metrics |= {f"val/{source}/score": fmean(rewards) for source, rewards in by_source.items()}
@@ -159,10 +163,10 @@ def _floor(values: Iterable[float | None]) -> float:
 
 
 def _at_k(samples: Sequence[Sample], keys: Sequence[Hashable]) -> dict[str, float]:
-    floor = _floor(answer.accuracy for sample in samples for answer in sample.answers)
+    floor = _floor(response.accuracy for sample in samples for response in sample.responses)
     sources: dict[str, dict[Hashable, list[float]]] = defaultdict(lambda: defaultdict(list))
     for sample, key in zip(samples, keys, strict=True):
-        sources[sample.data_source][key] += [floor if a.accuracy is None else a.accuracy for a in sample.answers]
+        sources[sample.data_source][key] += [floor if a.accuracy is None else a.accuracy for a in sample.responses]
     metrics = {}
     for source, problems in sources.items():
         k = min(map(len, problems.values()))
@@ -181,25 +185,25 @@ def _episodes(episodes: Sequence[Episode]) -> dict[str, float]:
     return {"turns/mean": fmean(len(episode.turns) for episode in episodes), **counts}
 
 
-def _step_extras(answers: Sequence[SampleAnswer]) -> dict[str, float]:
+def _step_extras(responses: Sequence[SampleResponse]) -> dict[str, float]:
     values: dict[str, list[float]] = defaultdict(list)
-    for answer in answers:
-        for name, value in answer.extras.items():
+    for response in responses:
+        for name, value in response.extras.items():
             values[name].append(value)
     return {name: fmean(found) for name, found in values.items()}
 
 
 def _validation_extras(samples: Sequence[Sample]) -> dict[str, float]:
     """An unscored response counts in the extras of its own source, or in all if its source has no score at all."""
-    responses = [(sample.data_source, answer) for sample in samples for answer in sample.answers]
-    scored = [(source, answer) for source, answer in responses if answer.reward is not None]
-    unscored = [(source, answer) for source, answer in responses if answer.reward is None]
+    responses = [(sample.data_source, response) for sample in samples for response in sample.responses]
+    scored = [(source, response) for source, response in responses if response.reward is not None]
+    unscored = [(source, response) for source, response in responses if response.reward is None]
     scored_sources = {source for source, _ in scored}
     means = {}
     # The extra named `score` is the reward, which val/score already has.
-    for name in dict.fromkeys(name for _, answer in responses for name in answer.extras if name != "score"):
-        values = [answer.extras[name] for _, answer in responses if name in answer.extras]
-        without = scored_sources - {source for source, answer in scored if name in answer.extras}
-        lacking = sum(source not in without and name not in answer.extras for source, answer in unscored)
+    for name in dict.fromkeys(name for _, response in responses for name in response.extras if name != "score"):
+        values = [response.extras[name] for _, response in responses if name in response.extras]
+        without = scored_sources - {source for source, response in scored if name in response.extras}
+        lacking = sum(source not in without and name not in response.extras for source, response in unscored)
         means[name] = fmean(values + [_floor(values)] * lacking)
     return means

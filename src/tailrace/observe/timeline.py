@@ -51,11 +51,11 @@ class Timeline:
             change = Change(round(time.monotonic() - self._zero, 3), role, rank, state, cause and self._scrub(cause))
             self._write(msgspec.json.encode(change) + b"\n")
 
-    def keep_only(self, posts: Container[tuple[str, int]]) -> None:
-        """A dead worker's post that is no longer wanted will never be filled."""
-        for post, state in self.states.items():
-            if state == "dead" and post not in posts:
-                self.mark(*post, "ended")
+    def keep_only(self, wanted: Container[tuple[str, int]]) -> None:
+        """A dead worker that is no longer wanted will never be replaced."""
+        for worker, state in self.states.items():
+            if state == "dead" and worker not in wanted:
+                self.mark(*worker, "ended")
 
     def _write(self, line: bytes) -> None:
         """It must not raise, as workers are marked while a run is ending. What a full disk refuses is kept."""

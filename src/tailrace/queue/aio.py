@@ -42,7 +42,7 @@ class _Call:
 _current: ContextVar[_Call | None] = ContextVar("call", default=None)
 
 
-def twin(function: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
+def async_version(function: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
     @functools.wraps(function)
     async def asynchronous(*args: P.args, **kwargs: P.kwargs) -> T:
         call = _Call()

@@ -12,7 +12,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from tailrace.queue import checkpoint, messages
-from tailrace.queue.aio import cancellable, if_cancelled, twin
+from tailrace.queue.aio import async_version, cancellable, if_cancelled
 from tailrace.queue.decoding import as_field, as_rows
 from tailrace.queue.encoding import Draft, encode, parsed
 from tailrace.queue.messages import Batch, Stats
@@ -277,33 +277,33 @@ class Client:
     check_data_production_status = check_production_status
     save_storage_checkpoint, load_storage_checkpoint = save_checkpoint, load_checkpoint
 
-    async_put = twin(put)
-    async_get_meta = twin(get_meta)
-    async_get_data = twin(get_data)
-    async_get_rows = twin(get_rows)
-    async_ack = twin(ack)
-    async_nack = twin(nack)
-    async_renew = twin(renew)
-    async_revoke = twin(revoke)
-    async_clear_samples = twin(clear_samples)
-    async_clear_partition = twin(clear_partition)
-    async_set_custom_meta = twin(set_custom_meta)
-    async_check_production_status = async_check_data_production_status = twin(check_production_status)
-    async_check_consumption_status = twin(check_consumption_status)
-    async_get_production_status = twin(get_production_status)
-    async_get_consumption_status = twin(get_consumption_status)
-    async_reset_consumption = twin(reset_consumption)
-    async_get_lost_rows = twin(get_lost_rows)
-    async_get_failed_rows = twin(get_failed_rows)
-    async_get_partition_list = twin(get_partition_list)
-    async_get_stats = twin(get_stats)
-    async_kv_retrieve_meta = twin(kv_retrieve_meta)
-    async_kv_retrieve_keys = twin(kv_retrieve_keys)
-    async_kv_list = twin(kv_list)
-    async_save_checkpoint = async_save_storage_checkpoint = twin(save_checkpoint)
-    async_load_checkpoint = async_load_storage_checkpoint = twin(load_checkpoint)
-    async_save_controller_checkpoint = twin(save_controller_checkpoint)
-    async_load_controller_checkpoint = twin(load_controller_checkpoint)
+    async_put = async_version(put)
+    async_get_meta = async_version(get_meta)
+    async_get_data = async_version(get_data)
+    async_get_rows = async_version(get_rows)
+    async_ack = async_version(ack)
+    async_nack = async_version(nack)
+    async_renew = async_version(renew)
+    async_revoke = async_version(revoke)
+    async_clear_samples = async_version(clear_samples)
+    async_clear_partition = async_version(clear_partition)
+    async_set_custom_meta = async_version(set_custom_meta)
+    async_check_production_status = async_check_data_production_status = async_version(check_production_status)
+    async_check_consumption_status = async_version(check_consumption_status)
+    async_get_production_status = async_version(get_production_status)
+    async_get_consumption_status = async_version(get_consumption_status)
+    async_reset_consumption = async_version(reset_consumption)
+    async_get_lost_rows = async_version(get_lost_rows)
+    async_get_failed_rows = async_version(get_failed_rows)
+    async_get_partition_list = async_version(get_partition_list)
+    async_get_stats = async_version(get_stats)
+    async_kv_retrieve_meta = async_version(kv_retrieve_meta)
+    async_kv_retrieve_keys = async_version(kv_retrieve_keys)
+    async_kv_list = async_version(kv_list)
+    async_save_checkpoint = async_save_storage_checkpoint = async_version(save_checkpoint)
+    async_load_checkpoint = async_load_storage_checkpoint = async_version(load_checkpoint)
+    async_save_controller_checkpoint = async_version(save_controller_checkpoint)
+    async_load_controller_checkpoint = async_version(load_controller_checkpoint)
 
 
 def draft_of(data: TensorDictBase, data_parser: Callable[[Any], Any] | None) -> Draft:

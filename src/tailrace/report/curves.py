@@ -5,7 +5,7 @@ from statistics import fmean
 
 import msgspec
 
-from tailrace.run.messages import Metrics
+from tailrace.observe.samples import Metrics
 
 MOST_POINTS = 1000
 

@@ -19,7 +19,7 @@ _SCRIPTS = ("text.js", "charts.js", "timeline.js", "answers.js", "main.js")
 
 
 def render(runs: dict[str, RunDirectory], *, live: bool) -> bytes:
-    """A live page asks its server for answers, and for the summaries again."""
+    """A live page asks its server for responses, and for the summaries again."""
     summaries = [summarise(name, run) for name, run in runs.items()]
     sheets = None if live else [some_sheets(run.samples, MOST_BYTES // len(runs)) for run in runs.values()]
     scripts = [get_plotlyjs(), "\n".join(map(_part, _SCRIPTS))]

@@ -5,14 +5,14 @@ from pathlib import Path
 
 import msgspec
 
-from tailrace.observe.samples import Sample, SampleAnswer
+from tailrace.observe.samples import Sample, SampleResponse
 from tailrace.system.disk import read_lines
 
 MOST_BYTES = 4 << 20
-"""Of answers in a page that stands alone, over all its runs."""
+"""Of responses in a page that stands alone, over all its runs."""
 
 
-class Answer(msgspec.Struct):
+class Response(msgspec.Struct):
     pieces: list[tuple[int | None, str]]
     """Text, with the version that sampled it."""
     versions: list[tuple[int, int]]
@@ -28,7 +28,7 @@ class Group(msgspec.Struct):
     data_source: str
     prompt: str
     ground_truth: str
-    answers: list[Answer]
+    responses: list[Response]
 
 
 class Sheet(msgspec.Struct):
@@ -80,15 +80,21 @@ def _spread(names: list[str]) -> list[str]:
 def _group(sample: Sample) -> Group:
     truth = sample.ground_truth
     text = "" if truth is None else truth if isinstance(truth, str) else msgspec.json.encode(truth).decode()
-    return Group(sample.row, sample.data_source, sample.prompt, text, list(map(_answer, sample.answers)))
+    return Group(sample.row, sample.data_source, sample.prompt, text, list(map(_response, sample.responses)))
 
 
-def _answer(answer: SampleAnswer) -> Answer:
+def _response(response: SampleResponse) -> Response:
     """Cut here, since JavaScript counts characters differently."""
     pieces, start = [], 0
-    for version, length in answer.spans or [(None, len(answer.text))]:
-        pieces.append((version, answer.text[start : start + length]))
+    for version, length in response.spans or [(None, len(response.text))]:
+        pieces.append((version, response.text[start : start + length]))
         start += length
-    return Answer(
-        pieces, answer.versions, answer.tokens, answer.truncated, answer.reward, answer.extras, answer.problem
+    return Response(
+        pieces,
+        response.versions,
+        response.tokens,
+        response.truncated,
+        response.reward,
+        response.extras,
+        response.problem,
     )

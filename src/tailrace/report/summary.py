@@ -1,4 +1,4 @@
-"""All that the page shows of a run, bar the answers themselves."""
+"""All that the page shows of a run, bar the responses themselves."""
 
 import os
 import time

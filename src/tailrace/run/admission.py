@@ -58,7 +58,7 @@ class Admission:
         return max(0, (horizon - self.step) * self._size - self.unfinished - self.ready)
 
     def admit(self, group: int) -> None:
-        """Also for a group that begins again, since its answers were lost. That can only put its deadline later."""
+        """Also for a group that begins again, since its responses were lost. That can only put its deadline later."""
         self._ready.remove(group)
         self._unfinished.add(group, self._deadline(self.version))
 

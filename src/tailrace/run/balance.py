@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterable, Mapping
 
 from tailrace.config.settings import Settings
-from tailrace.device import HOST, Kind
+from tailrace.device import CPU, Kind
 from tailrace.observe.diagnosis import idle_shares
 
 _STEPS = 10  # over which the work is measured
@@ -24,12 +24,12 @@ def _seconds(work: tuple[float, float], counts: Iterable[int]) -> float:
 
 
 class Balance:
-    """An engine with few answers under way counts as fully busy, so the first advice may not be the last."""
+    """An engine with few responses under way counts as fully busy, so the first advice may not be the last."""
 
     @staticmethod
     def applies(settings: Settings, kind: Kind) -> bool:
-        """With no staleness the sides take turns, and given answers need no engine."""
-        apart = settings.launcher == "ray" or kind != HOST
+        """With no staleness the sides take turns, and given responses need no engine."""
+        apart = settings.launcher == "ray" or kind != CPU
         return apart and settings.max_staleness > 0 and settings.distill.response_key is None
 
     def __init__(self, settings: Settings) -> None:

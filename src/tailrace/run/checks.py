@@ -12,14 +12,14 @@ from tailrace.engine.vllm.options import check_vllm
 from tailrace.errors import InputError
 from tailrace.model.files import fetch_model, load_tokenizer, on_hub, stop_tokens
 from tailrace.model.lora import check_adapters
-from tailrace.model.network import layer_windows, outline
+from tailrace.model.network import layer_windows, meta_model
 from tailrace.observe.loggers import check_loggers
 from tailrace.rewards import check_reward
 from tailrace.run.model_stamp import ModelStamp, samples
 from tailrace.run.plan import Plan
 from tailrace.run.prompts import choose_validation_prompts, open_prompts, open_template
 from tailrace.system.child import setting_up
-from tailrace.tools import ToolHost
+from tailrace.tools import ToolPool
 from tailrace.usercode.reading import Code, read_code
 
 log = logging.getLogger(__name__)
@@ -111,7 +111,7 @@ def _load_tools(settings: Settings, tokenizer: Any, stops: frozenset[int]) -> tu
     """Returns their schemas, which are part of every prompt."""
     if not settings.multi_turn:
         return ()
-    with ToolHost(settings.tools) as host:
+    with ToolPool(settings.tools) as pool:
         template = open_template(settings, tokenizer)
     roles = ["tool"] * bool(settings.tools.functions) + ["user"] * bool(settings.tools.environment)
     try:
@@ -119,19 +119,19 @@ def _load_tools(settings: Settings, tokenizer: Any, stops: frozenset[int]) -> tu
             template.reply([{"role": role, "content": "?", "tool_call_id": 9 * "0"}], stops)
     except ValueError as error:
         raise InputError(f"tools need a second turn, but with model.path={settings.model.path} {error}") from None
-    return tuple(host.schemas)
+    return tuple(pool.schemas)
 
 
 def _check_model(settings: Settings, folder: Path) -> None:
-    model, prompt, answer = outline(folder), settings.data.max_prompt_tokens, settings.rollout.max_response_tokens
+    model, prompt, response = meta_model(folder), settings.data.max_prompt_tokens, settings.rollout.max_response_tokens
     if settings.lora.rank:
         check_adapters(model, settings.lora)
     if settings.rollout.engine == "vllm":
         check_vllm(settings, model)
     elif settings.rollout.kv_tokens:
         for window in set(layer_windows(model)):
-            check_fit(window, settings.rollout.kv_tokens, prompt, answer)
-    if prompt + answer > (context := model.config.max_position_embeddings):
+            check_fit(window, settings.rollout.kv_tokens, prompt, response)
+    if prompt + response > (context := model.config.max_position_embeddings):
         log.warning("data.max_prompt_tokens and rollout.max_response_tokens exceed the model's %d positions", context)
 
 

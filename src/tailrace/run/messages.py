@@ -4,10 +4,8 @@ from typing import Literal
 
 import msgspec
 
-from tailrace.observe.samples import Sample
+from tailrace.observe.samples import Metrics, Sample
 from tailrace.observe.timeline import Work
-
-Metrics = dict[str, int | float | None]
 
 
 class Message(msgspec.Struct, tag=True, frozen=True):
@@ -22,11 +20,11 @@ class Train(Message, frozen=True):
     lr: float
 
 
-class Admit(Message, frozen=True):
+class AddReplicas(Message, frozen=True):
     """For all the trainers: let in those that are waiting, and give them the weights and the optimiser's state."""
 
 
-class Compare(Message, frozen=True):
+class Checksum(Message, frozen=True):
     """For all the trainers: give a checksum of that state."""
 
 
@@ -34,7 +32,7 @@ class Publish(Message, frozen=True):
     version: int
 
 
-class Keep(Message, frozen=True):
+class SaveForValidation(Message, frozen=True):
     """Write the weights as the engines have them, for a validation."""
 
     file: str
@@ -56,7 +54,7 @@ class Validate(Message, frozen=True):
     """None for version 0, which is the weights in the model's own folder."""
 
 
-class Grant(Message, frozen=True):
+class SetThreads(Message, frozen=True):
     cores: int
     peers: int
     """How many workers have this one's role, itself included."""
@@ -124,5 +122,7 @@ class Failed(Message, frozen=True):
 JOINING = "waiting to join the other trainers"
 DRAINED = "waiting to be dismissed"
 
-Command = Train | Admit | Compare | Publish | Keep | Save | Export | Validate | Grant | Drain | Stop
+Command = (
+    Train | AddReplicas | Checksum | Publish | SaveForValidation | Save | Export | Validate | SetThreads | Drain | Stop
+)
 Report = Done | Validated | Status | Notice | Failed

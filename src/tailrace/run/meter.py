@@ -2,13 +2,13 @@
 
 import time
 
-from tailrace.run.fleet.monitor import Crew
+from tailrace.run.fleet.monitor import WorkerMonitor
 
 
 class Meter:
-    def __init__(self, crew: Crew, earlier_s: float) -> None:
+    def __init__(self, monitor: WorkerMonitor, earlier_s: float) -> None:
         """`earlier_s` is the time that the run had taken at the checkpoint it resumes from."""
-        self._crew, self._earlier_s = crew, earlier_s
+        self._monitor, self._earlier_s = monitor, earlier_s
         self.begin()
 
     def begin(self) -> None:
@@ -32,5 +32,5 @@ class Meter:
         }
 
     def _read(self) -> tuple[float, float, float, float]:
-        crew = self._crew
-        return self.time_s(), crew.idle_s("trainer"), crew.idle_s("rollout"), crew.progress["rollout"]
+        monitor = self._monitor
+        return self.time_s(), monitor.idle_s("trainer"), monitor.idle_s("rollout"), monitor.progress["rollout"]

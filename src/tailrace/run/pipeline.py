@@ -31,7 +31,7 @@ _SKIPPED = {
 }
 
 
-class Flow:
+class Pipeline:
     def __init__(
         self, settings: Settings, prompts: PromptSet, queue: Server, client: Client, manifest: Manifest
     ) -> None:
@@ -112,7 +112,7 @@ class Flow:
                     meta = self._client.get_meta(complete, 256, PARTITION, task_name="judge", min_size=1)
                     deliver(meta.select_fields(["job", "scored"]))
                 except TimeoutError:
-                    continue  # the crew keeps the deadline for this wait
+                    continue  # the monitor keeps the deadline for this wait
                 except Exception as error:  # also how the thread ends, once the run has closed the client
                     return post(partial(fail, error))
 
@@ -200,8 +200,8 @@ class Flow:
             return
         entry = self.ledger[group]
         entry.min_version, entry.max_version = min(sample.versions()), max(sample.versions())
-        self._problems.update(answer.problem for answer in sample.answers if answer.problem)
-        scored = not self._settings.policy_coef or any(answer.reward is not None for answer in sample.answers)
+        self._problems.update(response.problem for response in sample.responses if response.problem)
+        scored = not self._settings.policy_coef or any(response.reward is not None for response in sample.responses)
         if scored and (sample.has_signal() or not self._settings.algorithm.filter_groups):
             self.admission.finish(group, entry.min_version)
             self._ready[group], self._streak = sample, 0

@@ -1,12 +1,12 @@
 """A group's row in the queue. Each stage waits for the fields that it needs, and adds its own.
 
 supervisor   job
-rollout      prompt, tokens and sampled (all answers end to end), sampler, sample, and which teacher it is for
+rollout      prompt, tokens, loss_mask and rollout_logprobs (all responses end to end), sample, and its teacher
 reward       scored (the sample again, with its rewards and without its text)
 teacher      teacher, top_ids, top
 reference    reference
 
-The last two stages have a value for each sampled token, as `sampler` has. They run beside the reward.
+The last two stages have a value for each sampled token, as `rollout_logprobs` has. They run beside the reward.
 """
 
 import contextlib
@@ -27,13 +27,13 @@ from tailrace.observe.samples import Sample
 from tailrace.queue import BatchMeta, Client, LeaseLost, RowGone, RowLost
 from tailrace.run.plan import role_sizes
 from tailrace.run.workers import watchdog
-from tailrace.trainer.batches import Answer, Group, hand_out
+from tailrace.trainer.batches import Group, Response, hand_out
 
 log = logging.getLogger(__name__)
 
 PARTITION = "groups"
 LEASE_S = 20.0
-ANSWERS = ["prompt", "tokens", "sampled", "sample"]
+RESPONSES = ["prompt", "tokens", "loss_mask", "sample"]
 
 
 class Job(msgspec.Struct, frozen=True):
@@ -63,21 +63,23 @@ def route(settings: Settings, job: Job) -> dict[str, object]:
 
 
 def teacher_fields(settings: Settings) -> list[str]:
-    return (["teacher"] + ["top_ids", "top"] * settings.distill.uses_top_k) * bool(settings.distill.teacher)
+    return (["teacher"] + ["teacher_topk_ids", "teacher_topk_logprobs"] * settings.distill.uses_top_k) * bool(
+        settings.distill.teacher
+    )
 
 
 def token_fields(settings: Settings) -> list[str]:
     """Those that the loss needs, with a value for each sampled token."""
-    return ["sampler", *teacher_fields(settings), *["reference"] * role_sizes(settings)["reference"]]
+    return ["rollout_logprobs", *teacher_fields(settings), *["reference"] * role_sizes(settings)["reference"]]
 
 
 def as_group(fields: Mapping[str, Any], sample: Sample, known: Sequence[str] = ()) -> Group:
-    lengths = [answer.tokens for answer in sample.answers]
-    parts = zip(fields["tokens"].split(lengths), fields["sampled"].split(lengths), sample.answers, strict=True)
-    answers = [Answer(tokens, sampled, shown.reward) for tokens, sampled, shown in parts]
+    lengths = [response.tokens for response in sample.responses]
+    parts = zip(fields["tokens"].split(lengths), fields["loss_mask"].split(lengths), sample.responses, strict=True)
+    responses = [Response(tokens, loss_mask, shown.reward) for tokens, loss_mask, shown in parts]
     for name in known:
-        hand_out(answers, name, fields[name])
-    return Group(fields["prompt"], answers)
+        hand_out(responses, name, fields[name])
+    return Group(fields["prompt"], responses)
 
 
 def connect(address: str, unit_timeout_s: float | None = None) -> Client:

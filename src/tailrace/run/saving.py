@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from tailrace.config import dump_settings
-from tailrace.run.messages import Command, Export, Keep, Save
+from tailrace.run.messages import Command, Export, Save, SaveForValidation
 from tailrace.run.plan import Plan
 from tailrace.run.trainers import Trainers, Until
 from tailrace.rundir.checkpoints import Manifest
@@ -40,7 +40,7 @@ class Saver:
     def keep_for_validation(self, step: int) -> None:
         def keep() -> None:
             with self._directory.checkpoints.keeping(step) as file:
-                self._ask(Keep(str(file)), "weights to be written for validation")
+                self._ask(SaveForValidation(str(file)), "weights to be written for validation")
 
         self._patiently(keep)
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from tailrace.config.settings import LoraSettings
 from tailrace.errors import InputError
-from tailrace.model.network import outline
+from tailrace.model.network import meta_model
 from tailrace.run.plan import Plan
 from tailrace.rundir.directory import RunDirectory
 
@@ -16,7 +16,7 @@ _FLOAT32, _BFLOAT16 = 4, 2
 
 def check_space(plan: Plan, directory: RunDirectory, step: int, last_step: int) -> None:
     """The estimate leaves out the logs and the tokenizer, so that no run which would fit is refused."""
-    settings, train, model = plan.settings, plan.settings.train, outline(plan.model_folder)
+    settings, train, model = plan.settings, plan.settings.train, meta_model(plan.model_folder)
     whole = sum(parameter.numel() for parameter in model.parameters())
     trained = _adapter_size(model.model, settings.lora) if settings.lora.rank else whole
     checkpoint, export = 3 * _FLOAT32 * trained, _FLOAT32 * whole  # a checkpoint also has AdamW's two moments

@@ -12,23 +12,24 @@ from tailrace.comm import Coordinator
 from tailrace.config import public_settings, scrub
 from tailrace.config.settings import Settings
 from tailrace.data import PromptSet
-from tailrace.device import HOST
+from tailrace.device import CPU
 from tailrace.errors import RunError
 from tailrace.observe.diagnosis import diagnose
+from tailrace.observe.samples import Metrics
 from tailrace.observe.terminal import TerminalView
 from tailrace.observe.timeline import Timeline
 from tailrace.queue import Server
 from tailrace.queue.serving import allow_many_connections
 from tailrace.run.checks import check_input, identify
 from tailrace.run.fleet.launcher import Launcher
-from tailrace.run.fleet.monitor import Crew
+from tailrace.run.fleet.monitor import WorkerMonitor
 from tailrace.run.fleet.placement import Placement
-from tailrace.run.fleet.pools import Post
-from tailrace.run.fleet.reconciler import Posts
+from tailrace.run.fleet.pools import WorkerId
+from tailrace.run.fleet.reconciler import Replicas
 from tailrace.run.interrupt import Interrupt
-from tailrace.run.messages import Metrics, Validate
+from tailrace.run.messages import Validate
 from tailrace.run.origin import Origin, find_origin
-from tailrace.run.pipeline import Flow
+from tailrace.run.pipeline import Pipeline
 from tailrace.run.plan import Plan
 from tailrace.run.rows import connect
 from tailrace.run.space import check_space
@@ -49,9 +50,9 @@ def train(settings: Settings, launcher: Launcher) -> list[Metrics]:
     pyarrow.default_memory_pool().release_unused()
     release_freed_memory()
     allow_many_connections()
-    posts, identity = Posts.of(settings), identify(settings, plan.model_folder, prompts)
-    (placement := Placement(launcher, settings)).arrange(posts.all())
-    shared_cores = settings.launcher == "local" and placement.kind == HOST
+    replicas, identity = Replicas.of(settings), identify(settings, plan.model_folder, prompts)
+    (placement := Placement(launcher, settings)).arrange(replicas.all())
+    shared_cores = settings.launcher == "local" and placement.kind == CPU
     with ExitStack() as stack:
         view = stack.enter_context(TerminalView())
         view.setFormatter(_Scrubbing(settings))
@@ -71,7 +72,7 @@ def train(settings: Settings, launcher: Launcher) -> list[Metrics]:
         interrupt = stack.enter_context(Interrupt())
         while True:
             try:
-                step = _train_from(origin, plan, prompts, placement, posts, directory, timeline, view, interrupt)
+                step = _train_from(origin, plan, prompts, placement, replicas, directory, timeline, view, interrupt)
                 break
             except StateLost as cause:
                 log.warning("%s", cause)
@@ -97,7 +98,7 @@ def _train_from(
     plan: Plan,
     prompts: PromptSet,
     placement: Placement,
-    posts: Posts,
+    replicas: Replicas,
     directory: RunDirectory,
     timeline: Timeline,
     view: TerminalView,
@@ -119,7 +120,7 @@ def _train_from(
             host=placement.interface, capacity_bytes=0, unit_timeout_s=settings.silence_s, units_may_return=False
         )
         stack.enter_context(queue)
-        # The crew ends whoever freezes, and says so. The limit is for those on a node that it can no longer reach.
+        # The monitor ends whoever freezes, and says so. The limit is for those on a node that it can no longer reach.
         coordinator = stack.enter_context(Coordinator(placement.interface, silence_s=settings.silence_s + 3))
         checkpoint = directory.checkpoints.folder(manifest.step) if resumed else None
         plan = dataclasses.replace(
@@ -131,33 +132,43 @@ def _train_from(
             step=manifest.step,
         )
         client = stack.enter_context(connect(queue.address, _STORAGE_TIMEOUT_S))
-        flow = Flow(settings, prompts, queue, client, manifest)
-        stack.callback(_close_logs, directory, flow)
-        lend_cores = settings.max_staleness > 0 and placement.kind == HOST
-        crew = stack.enter_context(Crew(placement, settings, timeline, lend_cores=lend_cores))
+        pipeline = Pipeline(settings, prompts, queue, client, manifest)
+        stack.callback(_close_logs, directory, pipeline)
+        lend_cores = settings.max_staleness > 0 and placement.kind == CPU
+        monitor = stack.enter_context(WorkerMonitor(placement, settings, timeline, lend_cores=lend_cores))
         Supervisor(
-            plan, manifest, origin.last_step, flow, placement, crew, posts, directory, view, interrupt, record_settings
+            plan,
+            manifest,
+            origin.last_step,
+            pipeline,
+            placement,
+            monitor,
+            replicas,
+            directory,
+            view,
+            interrupt,
+            record_settings,
         ).run()
-        return flow.admission.step
+        return pipeline.admission.step
 
 
-def _close_logs(directory: RunDirectory, flow: Flow) -> None:
+def _close_logs(directory: RunDirectory, pipeline: Pipeline) -> None:
     """A failure here must not hide the one that ended the run."""
     try:
         directory.write_workers([])
-        directory.add_to_ledger(flow.open_entries())
+        directory.add_to_ledger(pipeline.open_entries())
     except RunError as error:
         log.warning("%s", error)
 
 
 def evaluate(settings: Settings, launcher: Launcher) -> Metrics:
     plan, _ = check_input(settings, training=False)
-    (placement := Placement(launcher, settings)).arrange([post := Post("validator", 0)])
-    with Crew(placement, settings, lend_cores=False) as crew:
-        while not placement.has_room(post, essential=True):
-            crew.poll("room for the validator")
-        validator = crew.start(post, plan)
+    (placement := Placement(launcher, settings)).arrange([worker_id := WorkerId("validator", 0)])
+    with WorkerMonitor(placement, settings, lend_cores=False) as monitor:
+        while not placement.has_room(worker_id, essential=True):
+            monitor.poll("room for the validator")
+        validator = monitor.start(worker_id, plan)
         validator.send(Validate(0))
         while not validator.replies:
-            crew.poll("validation")
+            monitor.poll("validation")
         return validator.replies[0].metrics

@@ -12,19 +12,19 @@ from tailrace.errors import Diverged, InputError, RunError
 from tailrace.observe.samples import Sample, step_metrics
 from tailrace.observe.terminal import TerminalView
 from tailrace.run.balance import Balance
-from tailrace.run.fleet.monitor import Crew, Stalled
+from tailrace.run.fleet.monitor import Stalled, WorkerMonitor
 from tailrace.run.fleet.placement import Placement
-from tailrace.run.fleet.reconciler import Posts, Staff
+from tailrace.run.fleet.reconciler import Reconciler, Replicas
 from tailrace.run.interrupt import Interrupt
 from tailrace.run.messages import Train
 from tailrace.run.meter import Meter
-from tailrace.run.pipeline import Flow
+from tailrace.run.pipeline import Pipeline
 from tailrace.run.plan import Plan
 from tailrace.run.saving import Saver
 from tailrace.run.trainers import ShardedTrainers, StateLost, Trainers
 from tailrace.run.validation import Validation
 from tailrace.rundir.checkpoints import Manifest
-from tailrace.rundir.control import Answer, Snapshot, WorkerState
+from tailrace.rundir.control import ScaleReply, Snapshot, WorkerState
 from tailrace.rundir.directory import RunDirectory
 from tailrace.trainer.optimizer import learning_rate
 
@@ -42,26 +42,34 @@ class Supervisor:
         plan: Plan,
         manifest: Manifest,
         last_step: int,
-        flow: Flow,
+        pipeline: Pipeline,
         placement: Placement,
-        crew: Crew,
-        posts: Posts,
+        monitor: WorkerMonitor,
+        replicas: Replicas,
         directory: RunDirectory,
         view: TerminalView,
         interrupt: Interrupt,
         on_first_step: Callable[[], None],
     ) -> None:
         self._settings, self._saved, self._last_step = plan.settings.train, manifest, last_step
-        self._flow, self._crew, self._directory, self._view, self._interrupt = flow, crew, directory, view, interrupt
-        self._placement, size = placement, posts.sizes["trainer"]
+        self._pipeline, self._monitor, self._directory, self._view, self._interrupt = (
+            pipeline,
+            monitor,
+            directory,
+            view,
+            interrupt,
+        )
+        self._placement, size = placement, replicas.sizes["trainer"]
         sharded = self._settings.shards > 1
         self._trainers = (
-            ShardedTrainers(crew, plan, self._until, size) if sharded else Trainers(crew, plan, self._until)
+            ShardedTrainers(monitor, plan, self._until, size) if sharded else Trainers(monitor, plan, self._until)
         )
         self._validation = Validation(bool(plan.settings.data.val), manifest.unvalidated, directory, view)
-        self._staff = Staff(posts, plan, placement, crew, self._trainers, flow, self._validation, directory)
+        self._reconciler = Reconciler(
+            replicas, plan, placement, monitor, self._trainers, pipeline, self._validation, directory
+        )
         self._saver = Saver(plan, directory, self._trainers, self._until)
-        self._meter = Meter(crew, manifest.time_s)
+        self._meter = Meter(monitor, manifest.time_s)
         self._balance = Balance(plan.settings) if Balance.applies(plan.settings, placement.kind) else None
         self._on_first_step: Callable[[], None] | None = on_first_step
         self._fingerprints, self._skipped = plan.fingerprints, 0
@@ -82,8 +90,8 @@ class Supervisor:
 
     def _train_to_the_end(self) -> None:
         try:
-            while not (self._flow.finished or self._stopping):
-                self._mend()
+            while not (self._pipeline.finished or self._stopping):
+                self._reconcile()
                 if groups := self._until("scored groups", self._next_groups):
                     self._take_step(groups)
             if not self._stopping:
@@ -91,7 +99,7 @@ class Supervisor:
         except (StateLost, Diverged):
             raise
         except Exception as error:
-            if self._flow.in_step or self._trainers.busy:
+            if self._pipeline.in_step or self._trainers.busy:
                 raise
             self._error = self._failure or error
 
@@ -100,7 +108,7 @@ class Supervisor:
             return
         settings, step = self._settings, self._step
         validate = settings.eval_every and step % settings.eval_every == 0
-        if (validate or step % settings.publish_every == 0) and not (self._flow.finished or self._failure):
+        if (validate or step % settings.publish_every == 0) and not (self._pipeline.finished or self._failure):
             self._publish()
         if validate:
             self._validate()
@@ -121,7 +129,7 @@ class Supervisor:
 
     @property
     def _failure(self) -> Exception | None:
-        return self._error or self._staff.failure or self._flow.broken_row
+        return self._error or self._reconciler.failure or self._pipeline.broken_row
 
     @property
     def _stopping(self) -> bool:
@@ -129,61 +137,61 @@ class Supervisor:
 
     @property
     def _step(self) -> int:
-        return self._flow.admission.step
+        return self._pipeline.admission.step
 
     @property
     def _all_started(self) -> bool:
-        return self._trainers.complete and self._crew.started() and not self._staff.lacking
+        return self._trainers.complete and self._monitor.started() and not self._reconciler.lacking
 
     @property
-    def _needs_mending(self) -> bool:
-        trainers, staff = self._trainers, self._staff
-        return trainers.joining or trainers.publisher_lost or staff.regrouping or bool(staff.surplus())
+    def _needs_reconciling(self) -> bool:
+        trainers, reconciler = self._trainers, self._reconciler
+        return trainers.joining or trainers.publisher_lost or reconciler.regrouping or bool(reconciler.surplus())
 
-    def _mend(self) -> None:
+    def _reconcile(self) -> None:
         """What has to wait until the trainers are between steps."""
-        if self._staff.regrouping:
+        if self._reconciler.regrouping:
             self._save()
             raise StateLost(_REGROUPING)
-        self._staff.dismiss_surplus()
+        self._reconciler.dismiss_surplus()
         if self._trainers.publisher_lost:
             self._publish()
         if self._trainers.joining:
             self._trainers.admit()
 
     def _start(self) -> None:
-        self._flow.watch(self._crew.post)
+        self._pipeline.watch(self._monitor.post)
         self._until("room for the workers", self._has_room)
         self._placement.begun = True
         self._trainers.await_founder()
         if self._step:  # every engine loads version 0 by itself
             self._publish()
         while not self._all_started:
-            self._until("the workers to start", lambda: self._needs_mending or self._all_started or None)
-            self._mend()
+            self._until("the workers to start", lambda: self._needs_reconciling or self._all_started or None)
+            self._reconcile()
         self._admitting = True
         self._meter.begin()
 
     def _has_room(self) -> bool | None:
-        if self._trainers.must_regroup(self._staff.posts.sizes["trainer"]):
+        if self._trainers.must_regroup(self._reconciler.replicas.sizes["trainer"]):
             raise StateLost(_REGROUPING)
-        if self._staff.lacking and self._stopping:
+        if self._reconciler.lacking and self._stopping:
             raise KeyboardInterrupt
-        return not self._staff.lacking or None
+        return not self._reconciler.lacking or None
 
     def _finish(self) -> None:
         if not self._step:
             raise RunError("nothing was trained: every group was filtered or got no score, as ledger.jsonl shows")
         self._validate()
-        self._directory.add_to_ledger(self._flow.ledger.commit(self._step, trained=[]))
+        self._directory.add_to_ledger(self._pipeline.ledger.commit(self._step, trained=[]))
         self._save()
         self._saver.export(self._step)
         self._until("validation", lambda: not self._validation.pending or self._stopping or None)
 
     def _next_groups(self) -> dict[int, Sample] | None:
-        if self._flow.finished or self._stopping or self._needs_mending:
+        if self._pipeline.finished or self._stopping or self._needs_reconciling:
             return {}
-        return self._flow.take_step() or None
+        return self._pipeline.take_step() or None
 
     def _train(self, groups: dict[int, Sample]) -> bool:
         """Return whether the step was taken."""
@@ -193,20 +201,20 @@ class Supervisor:
         if error:
             self._error = self._failure or InputError(error)
         if not trained:
-            self._flow.undo_step()
+            self._pipeline.undo_step()
             return False
-        self._staff.posts.reached(step)
-        logged = self._until("storage", self._flow.to_log)
+        self._reconciler.replicas.reached(step)
+        logged = self._until("storage", self._pipeline.to_log)
         if self._on_first_step:
             self._on_first_step()
             self._on_first_step = None
-        entries, counts = self._flow.commit()
+        entries, counts = self._pipeline.commit()
         timing = self._meter.lap(trained["response_tokens"] or 0)
-        line = {"step": step, **timing, **step_metrics(step, samples), **trained, **counts, **self._flow.depth()}
+        line = {"step": step, **timing, **step_metrics(step, samples), **trained, **counts, **self._pipeline.depth()}
         self._directory.add_step(line, entries)
         self._directory.write_samples("step", step, logged)
         self._view.step(line)
-        sizes = self._staff.posts.sizes
+        sizes = self._reconciler.replicas.sizes
         if self._balance and (advice := self._balance.advice(timing, sizes["trainer"], sizes["rollout"])):
             self._view.say(advice)
         self._skipped = self._skipped + 1 if trained["skipped"] else 0
@@ -218,12 +226,12 @@ class Supervisor:
 
     def _publish(self) -> None:
         self._trainers.publish(self._step)
-        self._flow.admission.version = self._step
+        self._pipeline.admission.version = self._step
         self._admit()
 
     def _admit(self) -> None:
         if self._admitting and not self._stopping:
-            self._flow.admit()
+            self._pipeline.admit()
 
     def _validate(self) -> None:
         if self._validation.wants(self._step):
@@ -239,11 +247,11 @@ class Supervisor:
             fingerprints=self._fingerprints,
             step=self._step,
             time_s=self._meter.time_s(),
-            position=self._flow.stream.position,
-            open_groups=[(entry.row, entry.epoch) for entry in self._flow.open_entries()],
+            position=self._pipeline.stream.position,
+            open_groups=[(entry.row, entry.epoch) for entry in self._pipeline.open_entries()],
             ledger_bytes=self._directory.flush(),
             unvalidated=list(self._validation.pending),
-            at_broken_row=self._flow.broken_row is not None,
+            at_broken_row=self._pipeline.broken_row is not None,
         )
         self._saver.checkpoint(self._saved)
 
@@ -256,7 +264,7 @@ class Supervisor:
             if found is not None:
                 return found
             with self._deferring_errors():
-                self._crew.poll(waiting_for)
+                self._monitor.poll(waiting_for)
                 self._validation.collect()
                 if time.monotonic() - self._shown_at > _STATUS_EVERY_S:
                     self._show(waiting_for)
@@ -278,22 +286,22 @@ class Supervisor:
 
     def _show(self, waiting_for: str) -> None:
         """To the terminal and to `tailrace status`. It is also when `tailrace scale` is heard, and new room is seen."""
-        control, admission, self._shown_at = self._directory.control, self._flow.admission, time.monotonic()
-        self._staff.fill()
-        posts = self._staff.posts
-        if (request := control.request()) and request.id != posts.answer.request:
+        control, admission, self._shown_at = self._directory.control, self._pipeline.admission, time.monotonic()
+        self._reconciler.fill()
+        replicas = self._reconciler.replicas
+        if (request := control.request()) and request.id != replicas.reply.request:
             try:
-                self._staff.resize(request.sizes)
-                posts.answer = Answer(request.id)
+                self._reconciler.resize(request.sizes)
+                replicas.reply = ScaleReply(request.id)
             except InputError as refusal:
-                posts.answer = Answer(request.id, str(refusal))
+                replicas.reply = ScaleReply(request.id, str(refusal))
         workers = [
             WorkerState(w.role, w.rank, w.process.pid, w.machine.name, w.status.version, w.status.activity)
-            for w in self._crew.workers
+            for w in self._monitor.workers
         ]
-        workers += [WorkerState(*post, None, "", None, "waiting for room") for post in self._staff.vacant]
-        queue = self._flow.depth()
+        workers += [WorkerState(*vacant, None, "", None, "waiting for room") for vacant in self._reconciler.vacant]
+        queue = self._pipeline.depth()
         control.show(
-            Snapshot(self._step, self._last_step, admission.version, waiting_for, queue, workers, posts.answer)
+            Snapshot(self._step, self._last_step, admission.version, waiting_for, queue, workers, replicas.reply)
         )
         self._view.refresh({f"{w.role} {w.rank}": w.activity for w in workers if w.role != "storage"})

@@ -6,9 +6,10 @@ from itertools import count
 from typing import Any
 
 from tailrace.errors import Diverged
-from tailrace.run.fleet.monitor import Crew, Worker
-from tailrace.run.fleet.pools import Post
-from tailrace.run.messages import JOINING, Admit, Command, Compare, Done, Metrics, Publish, Train
+from tailrace.observe.samples import Metrics
+from tailrace.run.fleet.monitor import Worker, WorkerMonitor
+from tailrace.run.fleet.pools import WorkerId
+from tailrace.run.messages import JOINING, AddReplicas, Checksum, Command, Done, Publish, Train
 from tailrace.run.plan import Plan
 
 Until = Callable[[str, Callable[[], Any]], Any]
@@ -21,12 +22,12 @@ class StateLost(Exception):
 
 
 class Trainers:
-    def __init__(self, crew: Crew, plan: Plan, until: Until) -> None:
+    def __init__(self, monitor: WorkerMonitor, plan: Plan, until: Until) -> None:
         self.active: list[Worker] = []
         """Those that hold the state, oldest first."""
         self.busy = False
         """Whether a command is under way, or was when an error ended the wait for it."""
-        self._crew, self._plan, self._until = crew, plan, until
+        self._monitor, self._plan, self._until = monitor, plan, until
         self._replicas, self._newcomers = count(), dict[int, Worker]()
         self._publisher: Worker | None = None
         self._asked: Worker | None = None  # by the latest `ask_one`
@@ -48,9 +49,9 @@ class Trainers:
         """Whether there can be this many only by way of a checkpoint."""
         return False
 
-    def start(self, post: Post) -> None:
+    def start(self, worker_id: WorkerId) -> None:
         replica = next(self._replicas)
-        worker = self._crew.start(post, dataclasses.replace(self._plan, replica=replica))
+        worker = self._monitor.start(worker_id, dataclasses.replace(self._plan, replica=replica))
         if replica:
             self._newcomers[replica] = worker
         else:
@@ -66,7 +67,7 @@ class Trainers:
         self._replies(self.active, "the trainer to load the model")
 
     def admit(self) -> None:
-        replicas = self.ask_all(Admit(), "new trainers to get the weights")[0].replicas
+        replicas = self.ask_all(AddReplicas(), "new trainers to get the weights")[0].replicas
         self.active += [self._newcomers.pop(replica) for replica in replicas if replica in self._newcomers]
 
     def publish(self, version: int) -> None:
@@ -75,7 +76,7 @@ class Trainers:
 
     def check_alike(self) -> None:
         """A difference can only come from faulty hardware or a fault in Tailrace, and must not reach a checkpoint."""
-        if len(self.active) > 1 and len({done.checksum for done in self.ask_all(Compare(), "checksums")}) > 1:
+        if len(self.active) > 1 and len({done.checksum for done in self.ask_all(Checksum(), "checksums")}) > 1:
             raise Diverged(_UNLIKE)
 
     def train(self, command: Train) -> tuple[Metrics, str]:
@@ -115,22 +116,24 @@ class Trainers:
 class ShardedTrainers(Trainers):
     """All begin together, and none can be replaced alone. The shards of the first replica speak for the rest."""
 
-    def __init__(self, crew: Crew, plan: Plan, until: Until, size: int) -> None:
-        super().__init__(crew, plan, until)
+    def __init__(self, monitor: WorkerMonitor, plan: Plan, until: Until, size: int) -> None:
+        super().__init__(monitor, plan, until)
         self._size, self._shards = size, plan.settings.train.shards
 
     def must_regroup(self, size: int) -> bool:
         return size != self._size
 
-    def start(self, post: Post) -> None:
-        plan = dataclasses.replace(self._plan, replica=post.rank // self._shards, replicas=self._size // self._shards)
-        self.active = sorted([*self.active, self._crew.start(post, plan)], key=lambda worker: worker.rank)
+    def start(self, worker_id: WorkerId) -> None:
+        plan = dataclasses.replace(
+            self._plan, replica=worker_id.rank // self._shards, replicas=self._size // self._shards
+        )
+        self.active = sorted([*self.active, self._monitor.start(worker_id, plan)], key=lambda worker: worker.rank)
 
     def forget(self, worker: Worker, cause: str) -> None:
         raise StateLost(f"{cause}, and held a shard of the weights")
 
     def check_alike(self) -> None:
-        sums = [done.checksum for done in self.ask_all(Compare(), "checksums")] if self._size > self._shards else []
+        sums = [done.checksum for done in self.ask_all(Checksum(), "checksums")] if self._size > self._shards else []
         if sums[self._shards :] != sums[: -self._shards]:
             raise Diverged(_UNLIKE)
 

@@ -25,7 +25,7 @@ class WorkerState(msgspec.Struct):
     activity: str
 
 
-class Answer(msgspec.Struct):
+class ScaleReply(msgspec.Struct):
     """To the latest request to scale."""
 
     request: str = ""
@@ -40,7 +40,7 @@ class Snapshot(msgspec.Struct):
     waiting_for: str
     queue: dict[str, int]
     workers: list[WorkerState]
-    answer: Answer
+    reply: ScaleReply
     written_at: float = msgspec.field(default_factory=time.time)
 
 
@@ -104,13 +104,13 @@ class Control:
             raise InputError(f"the run in {self._dir} is still starting")
         with FileLock(self._dir / ".scale-lock", timeout=_ANSWER_S):
             _write(self._request, request)
-            while (state := self._live()) is None or state.answer.request != request.id:
+            while (state := self._live()) is None or state.reply.request != request.id:
                 if time.monotonic() > deadline:
                     self._request.unlink(missing_ok=True)
                     raise RunError(f"the run in {self._dir} did not answer within {_ANSWER_S:g} s")
                 time.sleep(0.1)
-        if state.answer.refusal:
-            raise InputError(state.answer.refusal)
+        if state.reply.refusal:
+            raise InputError(state.reply.refusal)
 
     def _live(self) -> Snapshot | None:
         if not (self._dir / "run.json").exists():

@@ -17,9 +17,8 @@ from tailrace.config import dump_settings, load_settings, public_settings
 from tailrace.config.settings import Settings
 from tailrace.errors import InputError
 from tailrace.observe.loggers import Loggers
-from tailrace.observe.samples import Sample
+from tailrace.observe.samples import Metrics, Sample
 from tailrace.observe.timeline import Change, Timeline
-from tailrace.run.messages import Metrics
 from tailrace.rundir.checkpoints import Checkpoints, Manifest
 from tailrace.rundir.control import Control
 from tailrace.rundir.export import ExportFolder

@@ -2,6 +2,6 @@
 
 from tailrace.tools.calls import read_calls
 from tailrace.tools.messages import Call, Close, Outcome, Reset, Step, Task
-from tailrace.tools.pool import ToolHost, settled
+from tailrace.tools.pool import ToolPool, settled
 
-__all__ = ["Call", "Close", "Outcome", "Reset", "Step", "Task", "ToolHost", "read_calls", "settled"]
+__all__ = ["Call", "Close", "Outcome", "Reset", "Step", "Task", "ToolPool", "read_calls", "settled"]

@@ -1,4 +1,4 @@
-"""What travels between the host and a tool process, as JSON."""
+"""What travels between the pool and a tool process, as JSON."""
 
 from typing import Any, Literal
 

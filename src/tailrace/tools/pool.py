@@ -28,7 +28,7 @@ _CLOSED = Outcome("the tools have been closed", problem="error")
 _CHARACTERS_PER_TOKEN = 64  # at most; the bound spares the tokenizer a result of megabytes
 
 
-class ToolHost:
+class ToolPool:
     """New work goes to one process, until something in it overruns or it dies. A thread cannot be killed, so that
     process is then left to finish what else it has, and is killed as a whole."""
 

@@ -13,57 +13,59 @@ from tailrace.model.packed import PackedLayout
 
 
 @dataclass(frozen=True, eq=False)
-class Answer:
+class Response:
     tokens: Tensor
     """Token ids, with the stop token if there is one."""
-    sampled: Tensor
+    loss_mask: Tensor
     """For each of them, whether the model wrote it. What a tool wrote is attended to, and is in no loss."""
     reward: float | None = None
-    known: dict[str, Tensor] = field(default_factory=dict)
+    per_token: dict[str, Tensor] = field(default_factory=dict)
     """By name, what is known of each sampled token: see `objective.py`."""
 
     @cached_property
     def length(self) -> int:
         """In sampled tokens."""
-        return int(self.sampled.sum())
+        return int(self.loss_mask.sum())
 
 
 @dataclass(frozen=True)
 class Group:
-    """A prompt with its answers, or with those of them that go into one micro-batch."""
+    """A prompt with its responses, or with those of them that go into one micro-batch."""
 
     prompt: Tensor
-    answers: list[Answer]
+    responses: list[Response]
 
     @property
     def tokens(self) -> int:
         """Rows in the packed layout."""
-        return len(self.prompt) + sum(len(answer.tokens) - 1 for answer in self.answers)
+        return len(self.prompt) + sum(len(response.tokens) - 1 for response in self.responses)
 
 
-BLANK = [Group(torch.tensor([0]), [Answer(torch.tensor([0]), torch.tensor([True]))])]
+BLANK = [Group(torch.tensor([0]), [Response(torch.tensor([0]), torch.tensor([True]))])]
 """The least that can go through a model."""
 
 
-def answers_of(groups: Iterable[Group]) -> list[Answer]:
-    return [answer for group in groups for answer in group.answers]
+def responses_of(groups: Iterable[Group]) -> list[Response]:
+    return [response for group in groups for response in group.responses]
 
 
-def hand_out(answers: Sequence[Answer], name: str, values: Tensor) -> None:
-    """`values` has a row for each sampled token of these answers."""
-    for answer, own in zip(answers, values.split([answer.length for answer in answers]), strict=True):
-        answer.known[name] = own
+def hand_out(responses: Sequence[Response], name: str, values: Tensor) -> None:
+    """`values` has a row for each sampled token of these responses."""
+    for response, own in zip(responses, values.split([response.length for response in responses]), strict=True):
+        response.per_token[name] = own
 
 
 def forward(model: PreTrainedModel, batch: Sequence[Group]) -> tuple[Tensor, Tensor]:
     """For the N sampled tokens, in order -> the hidden states that predict them, [N, H], and their ids, [N]."""
-    answers, device = answers_of(batch), model.device
-    layout = PackedLayout([(group.prompt, [answer.tokens for answer in group.answers]) for group in batch], device)
-    sampled = torch.cat([answer.sampled for answer in answers]).to(device)
-    targets = torch.cat([answer.tokens for answer in answers]).to(device, torch.long)
+    responses, device = responses_of(batch), model.device
+    layout = PackedLayout(
+        [(group.prompt, [response.tokens for response in group.responses]) for group in batch], device
+    )
+    loss_mask = torch.cat([response.loss_mask for response in responses]).to(device)
+    targets = torch.cat([response.tokens for response in responses]).to(device, torch.long)
     # A student may sample one of the rows that pad its vocabulary, which a teacher may not have.
     hidden = hidden_states(model, layout.tokens.clamp(max=model.config.vocab_size - 1), layout.positions, layout)
-    return hidden.index_select(0, layout.predictors[sampled]), targets[sampled]
+    return hidden.index_select(0, layout.predictors[loss_mask]), targets[loss_mask]
 
 
 def mini_batches(groups: Sequence[Group], count: int) -> list[Sequence[Group]]:
@@ -86,7 +88,7 @@ def balance(groups: Sequence[Group], ranks: Sequence[int]) -> dict[int, list[Gro
 
 def micro_batches(groups: Iterable[Group], budget: int) -> list[list[Group]]:
     """First fit, largest first. A group is split, and its prompt computed again, only if it is over the budget by
-    itself. A single answer is never split, so it may exceed the budget."""
+    itself. A single response is never split, so it may exceed the budget."""
     batches: list[list[Group]] = []
     sizes: list[int] = []
     for group in _largest_first(groups, budget):
@@ -106,8 +108,8 @@ def _largest_first(groups: Iterable[Group], budget: int) -> list[Group]:
 
 def _split(whole: Group, budget: int) -> list[Group]:
     parts: list[Group] = []
-    for answer in whole.answers:
-        if not parts or parts[-1].tokens + len(answer.tokens) - 1 > budget:
+    for response in whole.responses:
+        if not parts or parts[-1].tokens + len(response.tokens) - 1 > budget:
             parts.append(Group(whole.prompt, []))
-        parts[-1].answers.append(answer)
+        parts[-1].responses.append(response)
     return parts

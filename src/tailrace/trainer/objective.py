@@ -1,6 +1,6 @@
 """The loss: the policy's, plus the terms that the settings turn on.
 
-What it needs of a token, beside the model's own output, is in `Answer.known`:
+What it needs of a token, beside the model's own output, is in `Response.per_token`:
 
     targets                the token itself, added for each micro-batch
     sampler                log-probability at sampling, from the engine
@@ -20,10 +20,10 @@ from tailrace.algorithms.divergences import jsd, kl, kl_with_sampled_tail, sampl
 from tailrace.algorithms.losses import cispo_loss, gspo_loss, importance_weights, ppo_loss
 from tailrace.config.settings import LOSSES, Settings
 from tailrace.errors import InputError
-from tailrace.model.head import Reading
+from tailrace.model.head import HeadOutput
 from tailrace.trainer.custom import Custom
 
-Known = Mapping[str, Tensor]
+PerToken = Mapping[str, Tensor]
 
 
 class Objective:
@@ -33,39 +33,39 @@ class Objective:
         if own := algorithm.loss not in LOSSES:
             self._custom = Custom("algorithm.loss", algorithm.loss, ("logprobs", "old_logprobs", "advantages"))
         self._corrected = algorithm.correction in ("token", "sequence")
-        self.by_answer = algorithm.loss not in ("ppo", "cispo") or algorithm.correction == "sequence"
-        """Whether a token's loss depends on the other tokens of its answer."""
+        self.by_response = algorithm.loss not in ("ppo", "cispo") or algorithm.correction == "sequence"
+        """Whether a token's loss depends on the other tokens of its response."""
         others = (own, algorithm.kl_coef, algorithm.entropy_coef, settings.distill.teacher, settings.has_value_head)
         self.only_policy = not any(others)
-        """If so, an answer with no advantage has no gradient."""
-        self.figures = ["loss", "clip_fraction", "entropy"]
+        """If so, a response with no advantage has no gradient."""
+        self.metrics = ["loss", "clip_fraction", "entropy"]
         """The names of what `terms` returns."""
-        self.figures += ["logprob_gap"] * (settings.distill.response_key is None)
-        self.figures += ["correction/mean"] * self._corrected + ["kl"] * settings.has_reference
-        self.figures += ["distill/loss", "distill/kl"] * bool(settings.distill.teacher)
+        self.metrics += ["logprob_gap"] * (settings.distill.response_key is None)
+        self.metrics += ["correction/mean"] * self._corrected + ["kl"] * settings.has_reference
+        self.metrics += ["distill/loss", "distill/kl"] * bool(settings.distill.teacher)
 
-    def terms(self, reading: Reading, known: Known, lengths: Sequence[int] = ()) -> dict[str, Tensor]:
-        """Each [tokens]: the weighted loss, and the other figures. `lengths` is needed only if `by_answer`."""
-        algorithm, logprobs = self._algorithm, reading.logprobs
+    def terms(self, output: HeadOutput, per_token: PerToken, lengths: Sequence[int] = ()) -> dict[str, Tensor]:
+        """Each [tokens]: the weighted loss, and the other figures. `lengths` is needed only if `by_response`."""
+        algorithm, logprobs = self._algorithm, output.logprobs
         loss = clipped = torch.zeros_like(logprobs)
-        start = known.get("old", logprobs.detach())  # with one update a step, they are the same
-        old = known["sampler"] if algorithm.correction == "ratio" else start
-        terms = {"entropy": reading.entropy, "logprob_gap": (start - known["sampler"]).abs()}
+        start = per_token.get("old_logprobs", logprobs.detach())  # with one update a step, they are the same
+        old = per_token["rollout_logprobs"] if algorithm.correction == "ratio" else start
+        terms = {"entropy": output.entropy, "logprob_gap": (start - per_token["rollout_logprobs"]).abs()}
         correction: Tensor | float = 1.0
         if self._corrected:
             whole = lengths if algorithm.correction == "sequence" else None
-            correction = importance_weights(old, known["sampler"], algorithm.correction_cap, whole)
+            correction = importance_weights(old, per_token["rollout_logprobs"], algorithm.correction_cap, whole)
             terms["correction/mean"] = correction
         if self._settings.policy_coef:
-            policy, clipped = self._policy(logprobs, old, known["advantage"], lengths)
+            policy, clipped = self._policy(logprobs, old, per_token["advantage"], lengths)
             loss = loss + self._settings.policy_coef * correction * policy
         if algorithm.entropy_coef:
-            loss = loss - algorithm.entropy_coef * reading.entropy
+            loss = loss - algorithm.entropy_coef * output.entropy
         if self._settings.has_reference:
-            terms["kl"] = sampled_kl(logprobs, known["reference"], algorithm.kl_estimator)
+            terms["kl"] = sampled_kl(logprobs, per_token["reference"], algorithm.kl_estimator)
             loss = loss + algorithm.kl_coef * terms["kl"]
         if self._settings.distill.teacher:
-            terms |= self._distillation(reading, known)
+            terms |= self._distillation(output, per_token)
             distill = terms["distill/loss"]
             if limit := self._settings.distill.max_loss:
                 distill = distill.clamp(-limit, limit)
@@ -73,7 +73,7 @@ class Objective:
                 distill, held = ppo_loss(logprobs, old, -distill.detach(), low=0.2, high=0.2, dual=3.0)
                 distill, clipped = correction * distill, torch.logical_or(clipped, held)
             loss = loss + self._settings.distill.coef * distill
-        return terms | {"loss": known["weight"] * loss, "clip_fraction": clipped}
+        return terms | {"loss": per_token["weight"] * loss, "clip_fraction": clipped}
 
     def _policy(
         self, logprobs: Tensor, old: Tensor, advantages: Tensor, lengths: Sequence[int]
@@ -86,17 +86,17 @@ class Objective:
                 return gspo_loss(logprobs, old, advantages, lengths, low=low, high=high)
             case "cispo":
                 return cispo_loss(logprobs, old, advantages, low=low, high=high)
-        answers = zip(*(values.split(list(lengths)) for values in (logprobs, old, advantages)), strict=True)
-        loss = torch.cat([self._custom(logprobs=new, old_logprobs=was, advantages=a) for new, was, a in answers])
+        responses = zip(*(values.split(list(lengths)) for values in (logprobs, old, advantages)), strict=True)
+        loss = torch.cat([self._custom(logprobs=new, old_logprobs=was, advantages=a) for new, was, a in responses])
         if logprobs.requires_grad and not loss.requires_grad:
             raise InputError("algorithm.loss returned a tensor that has no gradient with respect to logprobs")
         return loss, torch.zeros_like(loss)
 
-    def _distillation(self, reading: Reading, known: Known) -> dict[str, Tensor]:
-        distill, gaps = self._settings.distill, reading.logprobs - known["teacher"]
+    def _distillation(self, output: HeadOutput, per_token: PerToken) -> dict[str, Tensor]:
+        distill, gaps = self._settings.distill, output.logprobs - per_token["teacher"]
         if not distill.uses_top_k:
-            return {"distill/loss": sampled_kl(reading.logprobs, known["teacher"], distill.loss), "distill/kl": gaps}
-        student, teacher = reading.buckets, known["top"]
+            return {"distill/loss": sampled_kl(output.logprobs, per_token["teacher"], distill.loss), "distill/kl": gaps}
+        student, teacher = output.buckets, per_token["teacher_topk_logprobs"]
         match distill.loss:
             case "reverse_kl":
                 loss = kl(student, teacher)
@@ -104,6 +104,8 @@ class Objective:
                 loss = kl(teacher, student)
             case _:
                 loss = jsd(teacher, student, distill.jsd_beta)
-        # Answers from the data are no sample of the student's tail, which then counts as a single token.
-        in_tail = (known["top_ids"] != known["targets"][:, None]).all(1) & (distill.response_key is None)
+        # Responses from the data are no sample of the student's tail, which then counts as a single token.
+        in_tail = (per_token["teacher_topk_ids"] != per_token["targets"][:, None]).all(1) & (
+            distill.response_key is None
+        )
         return {"distill/loss": loss, "distill/kl": kl_with_sampled_tail(student, teacher, gaps, in_tail)}

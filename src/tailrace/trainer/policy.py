@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from tailrace.config.settings import Settings
-from tailrace.device import is_host
+from tailrace.device import is_cpu
 from tailrace.model import lora
 from tailrace.model.export import write_model
 from tailrace.model.fast.layers import use_activation_checkpointing
@@ -54,7 +54,7 @@ class Policy:
         model, weight = self.model, self.model.lm_head.weight
         parameters = dict(model.named_parameters()) | self._value_head
         optimizer = Optimizer(parameters, self._dtype, self._settings.train, lr_factors)
-        model.model.embed_tokens.sparse = is_host(model.device)  # or each micro-batch fills a whole table with zeros
+        model.model.embed_tokens.sparse = is_cpu(model.device)  # or each micro-batch fills a whole table with zeros
         return optimizer, weight, optimizer.gradient_of(weight)
 
     def collect_gradients(self) -> None:
@@ -78,12 +78,12 @@ class Policy:
 
     @torch.no_grad()
     def measure(self, batch: Sequence[Group], names: Collection[str]) -> dict[str, Tensor]:
-        """Any of "old", "value" and "reference", for each sampled token."""
+        """Any of "old_logprobs", "value" and "reference", for each sampled token."""
         found = {}
-        if "old" in names or "value" in names:
+        if "old_logprobs" in names or "value" in names:
             hidden, targets = forward(self.model, batch)
-            if "old" in names:
-                found["old"] = self.head.read(hidden, targets).logprobs
+            if "old_logprobs" in names:
+                found["old_logprobs"] = self.head.read(hidden, targets).logprobs
             if "value" in names:
                 found["value"] = self.values(hidden)
         if "reference" in names:

@@ -19,7 +19,7 @@ from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
 
 from tailrace.config.settings import Settings
 from tailrace.model import lora
-from tailrace.model.network import hollow_model, use_fast_layers
+from tailrace.model.network import empty_model, use_fast_layers
 from tailrace.model.tensors import Reader
 from tailrace.trainer.batches import BLANK, forward
 from tailrace.trainer.optimizer import Optimizer
@@ -32,7 +32,7 @@ _FILES = ("", "exp_avg", "exp_avg_sq", "step")  # of a shard; the writer holds e
 class ShardedPolicy(Policy):
     def __init__(self, folder: Path, dtype: torch.dtype, settings: Settings, mesh: DeviceMesh) -> None:
         self.shards, self._folder, self._mesh = Shards(mesh.get_local_rank(), mesh.size()), folder, mesh
-        use_fast_layers(model := hollow_model(folder, dtype), self._device)
+        use_fast_layers(model := empty_model(folder, dtype), self._device)
         super().__init__(model, dtype, settings)
 
     @property

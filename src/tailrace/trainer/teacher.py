@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 from tailrace.algorithms.divergences import bucketed, kl
 from tailrace.config.settings import Settings
 from tailrace.model.head import chunks
-from tailrace.trainer.batches import Answer, Group, answers_of, forward, micro_batches
+from tailrace.trainer.batches import Group, Response, forward, micro_batches, responses_of
 
 
 class Teacher:
@@ -22,7 +22,7 @@ class Teacher:
     def score(self, group: Group, top_k: int = 0) -> list[Tensor]:
         """For the N sampled tokens, in order: their log-probabilities, [N]. With `top_k`, also the likeliest ids,
         [N, k], and the log-probabilities of those and of all the rest, [N, k + 1]."""
-        found: dict[Answer, tuple[Tensor, ...]] = {}
+        found: dict[Response, tuple[Tensor, ...]] = {}
         for batch in micro_batches([group], self._budget):
             parts = []
             for logprobs, targets in self._distributions(self.model, batch):
@@ -30,12 +30,12 @@ class Teacher:
                 if top_k:
                     ids = logprobs.topk(min(top_k, self._vocabulary)).indices
                     parts[-1] += [ids.int(), bucketed(logprobs, ids)]
-            answers = answers_of(batch)
+            responses = responses_of(batch)
             columns = [
-                torch.cat(column).cpu().split([a.length for a in answers]) for column in zip(*parts, strict=True)
+                torch.cat(column).cpu().split([a.length for a in responses]) for column in zip(*parts, strict=True)
             ]
-            found |= dict(zip(answers, zip(*columns, strict=True), strict=True))
-        return [torch.cat(column) for column in zip(*(found[answer] for answer in group.answers), strict=True)]
+            found |= dict(zip(responses, zip(*columns, strict=True), strict=True))
+        return [torch.cat(column) for column in zip(*(found[response] for response in group.responses), strict=True)]
 
     @torch.inference_mode()
     def divergence(self, student: PreTrainedModel, groups: Iterable[Group]) -> float:

@@ -6,12 +6,12 @@ from tailrace.config.settings import GROUP_BASELINES, Settings
 
 
 def in_training(settings: Settings) -> list[str]:
-    return [*_run(settings), *_algorithm(settings), *_distillation(settings), *_answers(settings)]
+    return [*_run(settings), *_algorithm(settings), *_distillation(settings), *_responses(settings)]
 
 
 def in_evaluation(settings: Settings) -> list[str]:
     unset = ["data.val is not set: name a file of prompts, as in data.val=test.jsonl"]
-    return [*([] if settings.data.val else unset), *_answers(settings)]
+    return [*([] if settings.data.val else unset), *_responses(settings)]
 
 
 def _run(settings: Settings) -> Iterator[str]:
@@ -77,7 +77,7 @@ def _distillation(settings: Settings) -> Iterator[str]:
         yield f"{given}, which algorithm.filter_groups would discard when they are all right"
 
 
-def _answers(settings: Settings) -> Iterator[str]:
+def _responses(settings: Settings) -> Iterator[str]:
     if not settings.rewarded and not settings.distill.teacher:
         yield "reward.function is none and distill.teacher is not set, so nothing says what a good answer is"
     rollout = settings.rollout

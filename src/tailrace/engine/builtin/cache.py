@@ -26,7 +26,7 @@ def is_decoding(sequence: Sequence, count: int) -> bool:
 
 
 class CachedLayout:
-    """The step's tokens in a row: first one for each decoding answer, then the chunks of prompts (and of answers
+    """The step's tokens in a row: first one for each decoding response, then the chunks of prompts (and of responses
     that were evicted)."""
 
     def __init__(self, work: Work, cache: list[Tensor]) -> None:
@@ -54,7 +54,7 @@ class CachedLayout:
         return torch.cat([part.attend(q, store, scale) for part, q in zip(parts, queries, strict=True)])
 
     def _parts(self, window: Window, store: Tensor) -> list[_Part]:
-        if cpu.serves(self._device):
+        if cpu.supports(self._device):
             return [_Compiled(self.work, self.positions, window)]
         chunks = [gathered.Chunk(sequence, count, window, store) for sequence, count in self._chunks]
         if self._decoding and runs_triton(self._device):
@@ -80,7 +80,7 @@ class _Keys:
 
 
 class _Compiled:
-    """All the step's tokens. The answers to a prompt share one span of its keys."""
+    """All the step's tokens. The responses to a prompt share one span of its keys."""
 
     def __init__(self, work: Work, positions: Tensor, window: Window) -> None:
         keys, table, start = _Keys(window), [], 0
@@ -97,15 +97,19 @@ class _Compiled:
         return cpu.attend((query, *store.unbind(1)), self._spans, self._window, scale)[0]
 
 
-def key_runs(answers: list[Sequence], window: Window) -> tuple[Slots, Slots]:
-    """What `Paged` takes: for each answer, the runs of the slots that hold its prompt and itself; and the slots."""
+def key_runs(responses: list[Sequence], window: Window) -> tuple[Slots, Slots]:
+    """What `Paged` takes: for each response, the runs of the slots that hold its prompt and itself; and the slots."""
     keys = _Keys(window)
-    prompts = {prompt: keys.add(prompt) for prompt in dict.fromkeys(answer.prefix for answer in answers) if prompt}
-    return np.array([(prompts[answer.prefix], keys.add(answer)) for answer in answers if answer.prefix]), keys.slots()
+    prompts = {
+        prompt: keys.add(prompt) for prompt in dict.fromkeys(response.prefix for response in responses) if prompt
+    }
+    return np.array(
+        [(prompts[response.prefix], keys.add(response)) for response in responses if response.prefix]
+    ), keys.slots()
 
 
 class Paged:
-    """One token of each of many answers, by the Triton kernel."""
+    """One token of each of many responses, by the Triton kernel."""
 
     def __init__(self, runs: Tensor, slots: Tensor, positions: Tensor, window: Window) -> None:
         self.size, self._plan = len(runs), (runs, slots, positions, window)

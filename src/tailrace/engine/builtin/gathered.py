@@ -14,16 +14,16 @@ from tailrace.model.attention import as_bias, dense_attention, in_view
 GATHER_TOKENS = 32768  # most keys gathered at once for decoding, padding included
 
 
-def batches(answers: list[Sequence], window: Window) -> Iterator[list[Sequence]]:
+def batches(responses: list[Sequence], window: Window) -> Iterator[list[Sequence]]:
     start = longest = 0
-    for index, answer in enumerate(answers):
-        length = len(answer.slots[window])
+    for index, response in enumerate(responses):
+        length = len(response.slots[window])
         longest = max(longest, length)
         if index > start and longest * (index + 1 - start) > GATHER_TOKENS:
-            yield answers[start:index]
+            yield responses[start:index]
             start, longest = index, length
-    if answers:
-        yield answers[start:]
+    if responses:
+        yield responses[start:]
 
 
 class Chunk:
@@ -42,27 +42,27 @@ class Chunk:
 
 
 class Decode:
-    """One token of each of many answers.
+    """One token of each of many responses.
 
-    Attention over the prompt and over the answer so far are taken apart, so that a prompt's keys are read once for
+    Attention over the prompt and over the response so far are taken apart, so that a prompt's keys are read once for
     its whole group, and are then mixed by their shares of the softmax.
     """
 
-    def __init__(self, answers: list[Sequence], window: Window, store: Tensor) -> None:
-        self.size = len(answers)
-        positions = torch.tensor([answer.latest(1)[0] for answer in answers])
-        self._own = _Keys.of(answers, positions[:, None], window, store)
-        groups = [list(rows) for _, rows in groupby(range(self.size), lambda row: answers[row].prefix)]
+    def __init__(self, responses: list[Sequence], window: Window, store: Tensor) -> None:
+        self.size = len(responses)
+        positions = torch.tensor([response.latest(1)[0] for response in responses])
+        self._own = _Keys.of(responses, positions[:, None], window, store)
+        groups = [list(rows) for _, rows in groupby(range(self.size), lambda row: responses[row].prefix)]
         width = max(map(len, groups))
         grid = torch.tensor([rows + rows[:1] * (width - len(rows)) for rows in groups])
-        prompts = [prompt for rows in groups if (prompt := answers[rows[0]].prefix)]
+        prompts = [prompt for rows in groups if (prompt := responses[rows[0]].prefix)]
         self._shared = _Keys.of(prompts, positions[grid], window, store)
         self._to_grid = grid.flatten().to(store.device)
         cells = [g * width + column for g, rows in enumerate(groups) for column in range(len(rows))]
         self._from_grid = torch.tensor(cells, device=store.device)
 
     def attend(self, query: Tensor, store: Tensor, scale: float) -> Tensor:
-        # Query heads that share a KV head go side by side: [kv_heads, answers, sharing, d].
+        # Query heads that share a KV head go side by side: [kv_heads, responses, sharing, d].
         folded = (query.float() * scale).unflatten(1, (store.shape[2], -1)).transpose(0, 1)
         own, own_mass = self._own.attend(folded, store)
         shared, shared_mass = self._shared.attend(folded.index_select(1, self._to_grid), store)

@@ -38,21 +38,23 @@ class Graphs:
         self._recorder, self._replays = Recorder(), dict[int, Callable[[], None]]()
         self.size = 0
 
-    def hidden_states(self, answers: list[Sequence]) -> Tensor:
-        """Of each answer's latest token. They last until the next call."""
-        self.size = min(self._most, max(8, 1 << (len(answers) - 1).bit_length()))
-        rows = np.minimum(np.arange(self.size), len(answers) - 1)  # the spare ones repeat the last, and write the same
-        _fill(self._tokens, np.array([answer.tokens[answer.computed - 1] for answer in answers])[rows])
-        _fill(self._positions, np.array([answer.latest(1).start for answer in answers])[rows])
+    def hidden_states(self, responses: list[Sequence]) -> Tensor:
+        """Of each response's latest token. They last until the next call."""
+        self.size = min(self._most, max(8, 1 << (len(responses) - 1).bit_length()))
+        rows = np.minimum(
+            np.arange(self.size), len(responses) - 1
+        )  # the spare ones repeat the last, and write the same
+        _fill(self._tokens, np.array([response.tokens[response.computed - 1] for response in responses])[rows])
+        _fill(self._positions, np.array([response.latest(1).start for response in responses])[rows])
         for window, (written, runs, slots) in self._plans.items():
-            own_runs, own_slots = key_runs(answers, window)
-            _fill(written, np.array([answer.slots[window][-1] for answer in answers])[rows])
+            own_runs, own_slots = key_runs(responses, window)
+            _fill(written, np.array([response.slots[window][-1] for response in responses])[rows])
             _fill(runs, own_runs[rows])
             _fill(slots, own_slots)
         if self.size not in self._replays:
             self._replays[self.size] = self._recorder.record(self._compute)
         self._replays[self.size]()
-        return self._hidden[: len(answers)]
+        return self._hidden[: len(responses)]
 
     def _compute(self) -> None:
         tokens, positions = self._tokens[: self.size], self._positions[: self.size]

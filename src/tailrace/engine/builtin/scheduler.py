@@ -1,7 +1,7 @@
 """Which tokens the engine computes next, and in which KV slots. No tensors and no model: only counting.
 
 A slot holds one token's keys and values for all the layers that share a window, and each window has a pool of its
-own. A prompt is a sequence, and each of its answers is another that has the prompt as its prefix.
+own. A prompt is a sequence, and each of its responses is another that has the prompt as its prefix.
 """
 
 from collections.abc import Iterator, Mapping
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 Window = int | None
 Slots = NDArray[np.int64]
 
-HEADROOM = 16  # free slots for each running answer before another sequence starts, so that evictions stay rare
+HEADROOM = 16  # free slots for each running response before another sequence starts, so that evictions stay rare
 
 
 class SlotPool:
@@ -41,7 +41,7 @@ class Sequence:
     slots: dict[Window, Slots] = field(default_factory=dict)
     """For each window, the slots of the latest computed tokens: all of them, or as many as can still be seen."""
     paused: bool = False
-    """It is waiting for a reply; or, for a prompt, all its answers are. It keeps its slots until they are needed."""
+    """It is waiting for a reply; or, for a prompt, all its responses are. It keeps its slots until they are needed."""
 
     @property
     def pending(self) -> int:
@@ -62,11 +62,11 @@ Work = list[tuple[Sequence, int]]
 """Sequences, each with the number of its tokens that are computed in this step."""
 
 
-def slots_needed(window: Window, prompt_tokens: int, answer_tokens: int) -> int:
-    """The smallest pool in which one answer can finish. Its last token is never computed."""
+def slots_needed(window: Window, prompt_tokens: int, response_tokens: int) -> int:
+    """The smallest pool in which one response can finish. Its last token is never computed."""
     if window is None:
-        return prompt_tokens + answer_tokens - 1
-    return max(min(prompt_tokens, window), min(prompt_tokens, window - 1) + min(answer_tokens - 1, window))
+        return prompt_tokens + response_tokens - 1
+    return max(min(prompt_tokens, window), min(prompt_tokens, window - 1) + min(response_tokens - 1, window))
 
 
 class Scheduler:
@@ -76,7 +76,7 @@ class Scheduler:
     def __init__(self, capacities: Mapping[Window, int], max_running: int, prefill_tokens: int) -> None:
         self.pools = {window: SlotPool(capacity) for window, capacity in capacities.items()}
         self.sequences: list[Sequence] = []
-        """Oldest first; a prompt stands before its answers."""
+        """Oldest first; a prompt stands before its responses."""
         self._max_running, self._prefill_tokens = max_running, prefill_tokens
 
     def schedule(self) -> Work:

@@ -17,12 +17,12 @@ from typing import Any
 import torch
 
 from tailrace.config.settings import Settings
-from tailrace.engine.interface import Answer, Request
+from tailrace.engine.interface import Request, Response
 from tailrace.engine.memory import context_tokens
 from tailrace.engine.sampler import Sampling
 from tailrace.engine.vllm.options import engine_arguments, set_environment
 from tailrace.engine.vllm.sweeper import Sweeper
-from tailrace.engine.vllm.weights import HostWeights
+from tailrace.engine.vllm.weights import CpuWeights
 from tailrace.errors import Diverged, InputError, RunError
 
 _CHECKED_TOKENS = 8
@@ -32,7 +32,7 @@ _TOLERANCES = {torch.float32: 0.02, torch.bfloat16: 0.5}  # far above rounding, 
 @dataclasses.dataclass
 class _Group:
     request: Request
-    answers: list[Answer]
+    responses: list[Response]
     unfinished: int
 
 
@@ -52,9 +52,9 @@ class VllmEngine:
         self._running: dict[str, tuple[_Group, int]] = {}  # by vLLM's name for the turn
         self._finished: list[_Group] = []
         self._names = map(str, count())
-        self.turns: deque[tuple[Request, int, Answer]] = deque()
+        self.turns: deque[tuple[Request, int, Response]] = deque()
         self.version = self.sampled_tokens = 0
-        self._weights, self._sweeper = HostWeights(folder, dtype, settings.lora), Sweeper()
+        self._weights, self._sweeper = CpuWeights(folder, dtype, settings.lora), Sweeper()
         arguments = engine_arguments(folder, settings, dtype, kv_bytes, tied=self._weights.tied)
         self._vllm = _start(arguments, self._sweeper.folder)
         self._sweeper.started()
@@ -79,19 +79,19 @@ class VllmEngine:
                 f"a prompt of {len(request.prompt)} tokens with an answer of {request.max_tokens} needs {needed} "
                 f"positions, and vLLM has {self._context}: raise data.max_prompt_tokens"
             )
-        group = self._groups[request.id] = _Group(request, request.new_answers(), request.group_size)
+        group = self._groups[request.id] = _Group(request, request.new_responses(), request.group_size)
         for index in range(request.group_size):
             self._begin_turn(group, index)
 
     def reply(self, request_id: int, index: int, tokens: list[int] | None) -> None:
         group = self._groups[request_id]
-        if group.answers[index].goes_on_after(tokens, group.request.max_tokens):
+        if group.responses[index].goes_on_after(tokens, group.request.max_tokens):
             self._begin_turn(group, index)
         else:
             self._end(group)
 
     def prepare(self, version: int, changes: dict[str, Any]) -> Callable[[], None]:
-        """Answers under way go on, once the new weights have computed their keys and values again."""
+        """Responses under way go on, once the new weights have computed their keys and values again."""
         self._weights.apply(changes)
 
         def swap() -> None:
@@ -100,13 +100,13 @@ class VllmEngine:
 
         return swap
 
-    def step(self) -> list[tuple[Request, list[Answer]]]:
+    def step(self) -> list[tuple[Request, list[Response]]]:
         for output in self._vllm.step() if self._running else ():
             self._take(output)
         finished, self._finished = self._finished, []
         for group in finished:
             del self._groups[group.request.id]
-        return [(group.request, group.answers) for group in finished]
+        return [(group.request, group.responses) for group in finished]
 
     def close(self) -> None:
         """A worker has no need of this: all goes with its process."""
@@ -115,10 +115,10 @@ class VllmEngine:
         self._sweeper.close()
 
     def _begin_turn(self, group: _Group, index: int) -> None:
-        request, answer = group.request, group.answers[index]
-        room = request.max_tokens - len(answer.tokens)
-        tokens, seed = request.prompt + answer.tokens, request.seed_of(index)
-        name = self._submit(tokens, room, self._sampling, self._stop_tokens, seed, drawn=len(answer.logprobs))
+        request, response = group.request, group.responses[index]
+        room = request.max_tokens - len(response.tokens)
+        tokens, seed = request.prompt + response.tokens, request.seed_of(index)
+        name = self._submit(tokens, room, self._sampling, self._stop_tokens, seed, drawn=len(response.logprobs))
         self._running[name] = group, index
 
     def _submit(
@@ -141,14 +141,14 @@ class VllmEngine:
 
     def _take(self, output: Any) -> None:
         group, index = self._running[output.request_id]
-        answer = group.answers[index]
+        response = group.responses[index]
         for token, logprob in self._read(output):
-            answer.write(token, logprob, self.version, self._stop_tokens)
+            response.write(token, logprob, self.version, self._stop_tokens)
             self.sampled_tokens += 1
         if output.finished:
             del self._running[output.request_id]
-            if answer.stopped and group.request.multi_turn:
-                self.turns.append((group.request, index, answer))
+            if response.stopped and group.request.multi_turn:
+                self.turns.append((group.request, index, response))
             else:
                 self._end(group)
 

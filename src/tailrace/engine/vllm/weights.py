@@ -15,7 +15,7 @@ from torch import Tensor
 
 from tailrace.config.settings import LoraSettings
 from tailrace.model.lora import is_adapter, merge
-from tailrace.model.network import hollow_model
+from tailrace.model.network import empty_model
 from tailrace.model.tensors import Reader, as_stored
 from tailrace.model.weights import Change, apply_change
 
@@ -23,9 +23,9 @@ Place = tuple[int, tuple[int, ...], str]
 """A tensor's offset in bytes, its shape and its type."""
 
 
-class HostWeights:
+class CpuWeights:
     def __init__(self, folder: Path, dtype: torch.dtype, lora: LoraSettings) -> None:
-        model, size = hollow_model(folder, dtype), 0
+        model, size = empty_model(folder, dtype), 0
         self.places: dict[str, Place] = {}
         for name, parameter in model.named_parameters():
             self.places[name] = size, tuple(parameter.shape), str(dtype).removeprefix("torch.")
@@ -80,7 +80,7 @@ class HostWeights:
 
 
 def read_shared(path: str, places: dict[str, Place]) -> Iterator[tuple[str, Tensor]]:
-    """In any process on this machine: the tensors of a `HostWeights`, layer by layer and named as in a checkpoint."""
+    """In any process on this machine: the tensors of a `CpuWeights`, layer by layer and named as in a checkpoint."""
     for name, tensor in _mapped(path, places).items():
         yield from as_stored(name, tensor)
 

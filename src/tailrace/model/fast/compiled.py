@@ -1,4 +1,4 @@
-"""Stand-ins for transformers' layers on the host: the same function and parameter names, by the compiled kernels.
+"""Stand-ins for transformers' layers on the CPU: the same function and parameter names, by the compiled kernels.
 
 The backward pass is left only what is dear to compute again: a layer's two inputs, QKV, gate and up, and the result of
 its attention.

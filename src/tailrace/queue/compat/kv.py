@@ -9,7 +9,7 @@ from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase
 from torch import Tensor
 
 from tailrace.queue import messages
-from tailrace.queue.aio import twin
+from tailrace.queue.aio import async_version
 from tailrace.queue.client import TIMEOUT_S, draft_of
 from tailrace.queue.compat.default import get_client
 from tailrace.queue.encoding import Draft
@@ -142,9 +142,9 @@ def _one_row(value: object) -> object:
     return value[None] if isinstance(value, Tensor) else NonTensorStack(NonTensorData(value))
 
 
-async_kv_put = twin(kv_put)
-async_kv_batch_put = twin(kv_batch_put)
-async_kv_batch_get = twin(kv_batch_get)
-async_kv_batch_get_by_meta = twin(kv_batch_get_by_meta)
-async_kv_list = twin(kv_list)
-async_kv_clear = twin(kv_clear)
+async_kv_put = async_version(kv_put)
+async_kv_batch_put = async_version(kv_batch_put)
+async_kv_batch_get = async_version(kv_batch_get)
+async_kv_batch_get_by_meta = async_version(kv_batch_get_by_meta)
+async_kv_list = async_version(kv_list)
+async_kv_clear = async_version(kv_clear)

@@ -6,7 +6,7 @@ const sheetTitle = (name) => `${name.startsWith("val") ? "validation at step" : 
 
 function showGroups(sheet, note) {
   const wanted = byId("find").value.toLowerCase();
-  const texts = (group) => [group.prompt, ...group.answers.map((a) => a.pieces.map(([, text]) => text).join(""))];
+  const texts = (group) => [group.prompt, ...group.responses.map((a) => a.pieces.map(([, text]) => text).join(""))];
   const found = sheet.groups.filter((group) => texts(group).some((text) => text.toLowerCase().includes(wanted)));
   byId("sheet-note").textContent = [
     wanted && `${count(found.length, "group")} found.`,
@@ -18,13 +18,13 @@ function showGroups(sheet, note) {
 }
 
 function groupView(group, place) {
-  const rewards = make("b", {}, group.answers.map((answer) => figure(answer.reward)).join("  "));
+  const rewards = make("b", {}, group.responses.map((answer) => figure(answer.reward)).join("  "));
   const origin = make("span", { className: "quiet" }, `${group.data_source} row ${group.row}`);
   const summary = make("summary", {}, origin, rewards, make("bdi", {}, group.prompt.slice(0, 300)));
   const view = make("details", { className: "group", open: !place }, summary);
   const fill = () => {
     const given = [["Prompt", group.prompt], ["Ground truth", group.ground_truth]].filter(([, text]) => text);
-    view.append(...given.map(([name, text]) => entry([name], [text])), ...group.answers.map(answerView));
+    view.append(...given.map(([name, text]) => entry([name], [text])), ...group.responses.map(answerView));
   };
   if (view.open) fill();
   else view.addEventListener("toggle", fill, { once: true });

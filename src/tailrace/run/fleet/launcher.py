@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 from tailrace.config.settings import Settings
 from tailrace.device import Kind, process_environment
-from tailrace.run.fleet.pools import Bundle, Place, Post
+from tailrace.run.fleet.pools import Bundle, Place, WorkerId
 from tailrace.run.plan import Plan, role_sizes
 from tailrace.run.workers.link import Link, serve
 from tailrace.system.child import NO_PROGRESS_BARS
@@ -46,7 +46,7 @@ class Launcher(Protocol):
     def shortage(self, bundle: Bundle) -> str:
         """Why not."""
 
-    def start(self, post: Post, place: Place, plan: Plan) -> tuple[Process, Machine]: ...
+    def start(self, worker_id: WorkerId, place: Place, plan: Plan) -> tuple[Process, Machine]: ...
 
 
 def environment(kind: Kind, visible: Sequence[str] = ()) -> dict[str, str]:
@@ -55,13 +55,13 @@ def environment(kind: Kind, visible: Sequence[str] = ()) -> dict[str, str]:
     return variables | ({kind.visibility: ",".join(visible)} if kind.visibility and visible else {})
 
 
-def work(post: Post, name: str, plan: Callable[[], Plan], connection: Connection) -> None:
+def work(worker_id: WorkerId, name: str, plan: Callable[[], Plan], connection: Connection) -> None:
     """A worker's process. The link comes first, so that it shows signs of life while it loads what it needs."""
 
     def loop(link: Link) -> None:
         own = plan()
-        role = importlib.import_module(ROLES[post.role])
+        role = importlib.import_module(ROLES[worker_id.role])
         own.check_models()
-        role.work(own, post.rank, link)
+        role.work(own, worker_id.rank, link)
 
     serve(loop, connection, name)

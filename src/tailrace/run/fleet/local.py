@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Self
 
-from tailrace.device import KINDS, choose_device, device_count, is_host
+from tailrace.device import KINDS, choose_device, device_count, is_cpu
 from tailrace.run.fleet.launcher import ROLES, Machine, environment, work
-from tailrace.run.fleet.pools import Bundle, Place, Post
+from tailrace.run.fleet.pools import Bundle, Place, WorkerId
 from tailrace.run.plan import Plan
 from tailrace.system.child import Child, new_interpreter, setting_up
 from tailrace.system.forks import ForkServer
@@ -24,7 +24,7 @@ class LocalLauncher:
         self.devices: int | None = device_count(self.kind)
         self._machine = Machine(socket.gethostname(), usable_cores())
         # An accelerator's driver does not survive a fork, and a mere import can wake it.
-        self._forks = ForkServer(list(ROLES.values()), environment(self.kind)) if is_host(device) else None
+        self._forks = ForkServer(list(ROLES.values()), environment(self.kind)) if is_cpu(device) else None
 
     def __enter__(self) -> Self:
         return self
@@ -42,10 +42,10 @@ class LocalLauncher:
     def shortage(self, bundle: Bundle) -> str:
         return ""
 
-    def start(self, post: Post, place: Place, plan: Plan) -> tuple[Child, Machine]:
+    def start(self, worker_id: WorkerId, place: Place, plan: Plan) -> tuple[Child, Machine]:
         listed = os.environ.get(self.kind.visibility or "")
         visible = [listed.split(",")[device].strip() if listed else str(device) for device in place.devices]
         start = self._forks.start if self._forks else partial(new_interpreter, env=environment(self.kind, visible))
-        own = plan.for_role(post.role)
+        own = plan.for_role(worker_id.role)
         with setting_up(plan.code.install):
-            return Child(partial(work, post, own.name, lambda: own), start), self._machine
+            return Child(partial(work, worker_id, own.name, lambda: own), start), self._machine

@@ -23,8 +23,8 @@ from tailrace.observe.timeline import State, Timeline
 from tailrace.run.fleet.inbox import Inbox
 from tailrace.run.fleet.launcher import Machine, Process
 from tailrace.run.fleet.placement import Placement
-from tailrace.run.fleet.pools import Post
-from tailrace.run.messages import Command, Done, Failed, Grant, Notice, Report, Status, Stop, Validated
+from tailrace.run.fleet.pools import WorkerId
+from tailrace.run.messages import Command, Done, Failed, Notice, Report, SetThreads, Status, Stop, Validated
 from tailrace.run.plan import COMPUTING, Plan
 from tailrace.system.child import limit_waits
 from tailrace.tools.pool import CLOSE_DEADLINE_S
@@ -48,7 +48,7 @@ class Worker:
     """Of its device, when it started."""
     status: Status = field(default_factory=Status)
     heard_at: float = field(default_factory=lambda: time.monotonic() + _FIRST_WORD_S)
-    grant: Grant | None = None
+    threads: SetThreads | None = None
     replies: list[Done | Validated] = field(default_factory=list)
     deaf: bool = False
     """It froze with part of a command unread, so it cannot go on even if it wakes."""
@@ -58,8 +58,8 @@ class Worker:
         return f"{self.role} worker {self.rank} (pid {self.process.pid} on {self.machine.name})"
 
     @property
-    def post(self) -> Post:
-        return Post(self.role, self.rank)
+    def id(self) -> WorkerId:
+        return WorkerId(self.role, self.rank)
 
     def send(self, command: Command) -> None:
         try:
@@ -82,7 +82,7 @@ def _give_up(worker: Worker, cause: str, error: Exception | None) -> NoReturn:
     raise error or RunError(cause)
 
 
-class Crew:
+class WorkerMonitor:
     """Other threads only `post` events. Everything happens in the thread that calls `poll`."""
 
     def __init__(
@@ -119,10 +119,12 @@ class Crew:
             self._inbox.close()
             sys.setswitchinterval(self._switch_s)
 
-    def start(self, post: Post, plan: Plan) -> Worker:
+    def start(self, worker_id: WorkerId, plan: Plan) -> Worker:
         """Once the placement has room for it."""
         plan = dataclasses.replace(plan, name=secrets.token_hex(8))
-        worker = Worker(*post, plan.name, *self._placement.start(post, plan), self._placement.sharers(post))
+        worker = Worker(
+            *worker_id, plan.name, *self._placement.start(worker_id, plan), self._placement.sharers(worker_id)
+        )
         self._count_idle(time.monotonic())
         self.workers[worker] = None
         self._sizes[worker.role] += 1
@@ -191,9 +193,9 @@ class Crew:
         self._count_idle(time.monotonic())
         return self._idle_s[role]
 
-    def keep_posts(self, posts: set[Post]) -> None:
+    def keep_workers(self, worker_ids: set[WorkerId]) -> None:
         if self._timeline:
-            self._timeline.keep_only(posts)
+            self._timeline.keep_only(worker_ids)
 
     def _mark(self, worker: Worker, state: State, cause: str = "") -> None:
         if self._timeline:
@@ -305,12 +307,12 @@ class Crew:
         shares = share_cores(machine.cores, [not worker.status.idle for worker in computing])
         for worker, lent in zip(computing, shares, strict=True):
             cores = lent if self._lend_cores else max(1, machine.cores // neighbours[worker.role])
-            if (grant := Grant(cores, self._sizes[worker.role])) == worker.grant:
+            if (threads := SetThreads(cores, self._sizes[worker.role])) == worker.threads:
                 continue
             # A frozen worker reads nothing, and once its socket was full this process would wait with it.
             if self._polled_at - worker.heard_at < 2:
-                worker.grant = grant
-                worker.send(grant)
+                worker.threads = threads
+                worker.send(threads)
             else:
                 told = False
         return told

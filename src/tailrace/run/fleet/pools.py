@@ -11,14 +11,14 @@ from itertools import count, islice
 from typing import NamedTuple
 
 from tailrace.config.settings import Settings
-from tailrace.device import HOST, Kind
+from tailrace.device import CPU, Kind
 from tailrace.errors import InputError
 from tailrace.run.plan import COMPUTING
 
 _GUESTS = ("validator", "reference")
 
 
-class Post(NamedTuple):
+class WorkerId(NamedTuple):
     role: str
     rank: int
 
@@ -29,9 +29,9 @@ class Bundle:
 
     kind: Kind
     devices: tuple[int, ...]
-    """As the run numbers them. Empty if the kind is the host."""
-    founder: Post
-    team: Post
+    """As the run numbers them. Empty if the kind is the CPU."""
+    founder: WorkerId
+    team: WorkerId
     """Bundles of one team hold the shards of one model. They are reserved together, and close to each other."""
 
 
@@ -43,7 +43,7 @@ class Place(NamedTuple):
 class Pools:
     def __init__(self, settings: Settings, kind: Kind, available: int | None) -> None:
         """`available` is None where there is no telling how many devices could be had."""
-        self.places: dict[Post, Place] = {}
+        self.places: dict[WorkerId, Place] = {}
         self._load: Counter[int] = Counter()
         self._settings, self._kind = settings, kind
         self._limit = min(filter(None, (settings.devices, available)), default=None)
@@ -52,68 +52,76 @@ class Pools:
     def bundles(self) -> list[Bundle]:
         return list(dict.fromkeys(place.bundle for place in self.places.values()))
 
-    def arrange(self, posts: Collection[Post]) -> None:
-        """Give each new post a place, and free those of the rest. If it raises `InputError`, nothing has changed."""
-        places = {post: place for post, place in self.places.items() if post in posts}
-        for post in sorted(set(posts) - places.keys(), key=self._precedence):
-            if place := self._own(post, places) or self._shared(post, places, places.values()):
-                places[post] = place
-            elif post.role == "trainer":
+    def arrange(self, worker_ids: Collection[WorkerId]) -> None:
+        """Give each new worker a place, and free those of the rest. If it raises `InputError`, nothing has changed."""
+        places = {worker_id: place for worker_id, place in self.places.items() if worker_id in worker_ids}
+        for worker_id in sorted(set(worker_ids) - places.keys(), key=self._precedence):
+            if place := self._own(worker_id, places) or self._shared(worker_id, places, places.values()):
+                places[worker_id] = place
+            elif worker_id.role == "trainer":
                 raise InputError(
                     f"with train.shards={self._settings.train.shards} each trainer needs a device that no other has, "
                     f"and {self._limit} {self._kind.resource} are too few"
                 )
             else:
                 raise InputError(
-                    f"rollout.tensor_parallel={self._width(post)} needs as many {self._kind.resource} on one machine, "
-                    f"and the run has {self._limit}"
+                    f"rollout.tensor_parallel={self._width(worker_id)} needs as many {self._kind.resource} on one "
+                    f"machine, and the run has {self._limit}"
                 )
         self._settle(places)
 
-    def move_in(self, post: Post, usable: Collection[Bundle]) -> bool:
-        """Have a post share one of these bundles, if any will do."""
+    def move_in(self, worker_id: WorkerId, usable: Collection[Bundle]) -> bool:
+        """Have a worker share one of these bundles, if any will do."""
         offers = [place for place in self.places.values() if place.bundle in usable]
-        if place := self._width(post) and self._shared(post, self.places, offers):
-            self._settle(self.places | {post: place})
+        if place := self._width(worker_id) and self._shared(worker_id, self.places, offers):
+            self._settle(self.places | {worker_id: place})
         return bool(place)
 
-    def sharers(self, post: Post) -> int:
+    def sharers(self, worker_id: WorkerId) -> int:
         """The most workers on any of its devices."""
-        return max((self._load[device] for device in self.places[post].devices), default=1)
+        return max((self._load[device] for device in self.places[worker_id].devices), default=1)
 
-    def _settle(self, places: dict[Post, Place]) -> None:
+    def _settle(self, places: dict[WorkerId, Place]) -> None:
         self.places, self._load = places, Counter(device for place in places.values() for device in place.devices)
 
-    def _width(self, post: Post) -> int:
-        given = post.role == "rollout" and self._settings.distill.response_key is not None  # it has no engine
-        if self._kind == HOST or post.role not in COMPUTING or given:
+    def _width(self, worker_id: WorkerId) -> int:
+        given = worker_id.role == "rollout" and self._settings.distill.response_key is not None  # it has no engine
+        if self._kind == CPU or worker_id.role not in COMPUTING or given:
             return 0
-        return self._settings.rollout.tensor_parallel if post.role in ("rollout", "validator") else 1
+        return self._settings.rollout.tensor_parallel if worker_id.role in ("rollout", "validator") else 1
 
-    def _precedence(self, post: Post) -> tuple[object, ...]:
+    def _precedence(self, worker_id: WorkerId) -> tuple[object, ...]:
         """The widest first, while whole bundles are to be had. Of one width, the roles take turns."""
-        return post.role in _GUESTS, -self._width(post), post.rank, post.role != "trainer", post.role
+        return (
+            worker_id.role in _GUESTS,
+            -self._width(worker_id),
+            worker_id.rank,
+            worker_id.role != "trainer",
+            worker_id.role,
+        )
 
-    def _own(self, post: Post, places: dict[Post, Place]) -> Place | None:
-        width, devices = self._width(post), tuple[int, ...]()
+    def _own(self, worker_id: WorkerId, places: dict[WorkerId, Place]) -> Place | None:
+        width, devices = self._width(worker_id), tuple[int, ...]()
         if width:
             taken = {device for place in places.values() for device in place.bundle.devices}
-            if self._limit is None and post.role in _GUESTS and self._shared(post, places, places.values()):
+            if self._limit is None and worker_id.role in _GUESTS and self._shared(worker_id, places, places.values()):
                 return None
             if self._limit is not None and len(taken) + width > self._limit:
                 return None
             devices = tuple(islice((device for device in count() if device not in taken), width))
-        shards = self._settings.train.shards if post.role == "trainer" else 1
-        team = Post(post.role, post.rank - post.rank % shards)
-        return Place(Bundle(self._kind if width else HOST, devices, post, team), devices)
+        shards = self._settings.train.shards if worker_id.role == "trainer" else 1
+        team = WorkerId(worker_id.role, worker_id.rank - worker_id.rank % shards)
+        return Place(Bundle(self._kind if width else CPU, devices, worker_id, team), devices)
 
-    def _shared(self, post: Post, places: dict[Post, Place], offers: Iterable[Place]) -> Place | None:
+    def _shared(self, worker_id: WorkerId, places: dict[WorkerId, Place], offers: Iterable[Place]) -> Place | None:
         """The least used devices. Workers of one role are busy at the same time, and a trainer needs most memory."""
-        width, load, barred = self._width(post), Counter[int](), set[int]()
+        width, load, barred = self._width(worker_id), Counter[int](), set[int]()
         for other, place in places.items():
-            weight = 5 if other.role == post.role else 1 if other.role in _GUESTS else 3 + (other.role == "trainer")
+            weight = (
+                5 if other.role == worker_id.role else 1 if other.role in _GUESTS else 3 + (other.role == "trainer")
+            )
             load.update(dict.fromkeys(place.devices, weight))
-            if post.role == other.role == "trainer" and self._settings.train.shards > 1:
+            if worker_id.role == other.role == "trainer" and self._settings.train.shards > 1:
                 barred.update(place.devices)  # NCCL and HCCL refuse two ranks on one device
         choices = [
             Place(bundle, tuple(sorted(sorted(free, key=load.__getitem__)[:width])))

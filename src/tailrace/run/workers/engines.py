@@ -10,14 +10,14 @@ from multiprocessing.connection import wait
 from transformers import PreTrainedModel
 
 from tailrace.config.settings import EvalSettings, RolloutSettings
-from tailrace.device import is_host, spare_memory
+from tailrace.device import is_cpu, spare_memory
 from tailrace.engine import memory
 from tailrace.engine.builtin.engine import Engine
 from tailrace.engine.interface import RolloutEngine
 from tailrace.engine.sampler import Sampling
 from tailrace.engine.vllm.engine import VllmEngine
 from tailrace.model.lora import add_adapters
-from tailrace.model.network import outline
+from tailrace.model.network import meta_model
 from tailrace.run.plan import Plan
 from tailrace.run.workers.models import load_for, take_device
 
@@ -31,7 +31,7 @@ def start_engine(plan: Plan, how: RolloutSettings | EvalSettings, stop_tokens: C
     if rollout.engine == "vllm":
         device, dtype = take_device(plan)
         spare = spare_memory(device, plan.sharers, repeatable=repeatable)
-        kv_bytes = memory.vllm_kv_bytes(outline(plan.model_folder).to(dtype), settings, spare, is_host(device))
+        kv_bytes = memory.vllm_kv_bytes(meta_model(plan.model_folder).to(dtype), settings, spare, is_cpu(device))
         engine = VllmEngine(plan.model_folder, stop_tokens, sampling, settings, dtype=dtype, kv_bytes=kv_bytes)
         plan.check_models()  # the files may have changed while they were read
         if rollout.tensor_parallel > 1:
@@ -43,7 +43,7 @@ def start_engine(plan: Plan, how: RolloutSettings | EvalSettings, stop_tokens: C
         model,
         stop_tokens,
         sampling,
-        kv_tokens=memory.builtin_kv_tokens(model, settings, how.group_size, spare, is_host(model.device)),
+        kv_tokens=memory.builtin_kv_tokens(model, settings, how.group_size, spare, is_cpu(model.device)),
         max_running=rollout.max_running,
         prefill_tokens=rollout.prefill_tokens,
     )

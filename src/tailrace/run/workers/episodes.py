@@ -1,6 +1,6 @@
-"""Answers of several turns. Each time the engine reaches a stop token, a tool or the environment may reply.
+"""Responses of several turns. Each time the engine reaches a stop token, a tool or the environment may reply.
 
-The engine goes on with other answers while they do, and takes their reply as further tokens of the same sequence.
+The engine goes on with other responses while they do, and takes their reply as further tokens of the same sequence.
 """
 
 import dataclasses
@@ -15,12 +15,12 @@ from tailrace.config.settings import Settings
 from tailrace.data import Prompt
 from tailrace.data.decoder import TAIL_TOKENS, Decoder
 from tailrace.data.layout import Message
-from tailrace.engine.interface import Answer, Request, RolloutEngine
+from tailrace.engine.interface import Request, Response, RolloutEngine
 from tailrace.observe.samples import Episode
 from tailrace.rewards.thoughts import StartsInThoughts, after_thoughts, opens_thoughts
 from tailrace.run.prompts import open_template
 from tailrace.run.workers.replies import Event, Replies
-from tailrace.tools import Call, Close, Outcome, Reset, Step, Task, ToolHost, read_calls, settled
+from tailrace.tools import Call, Close, Outcome, Reset, Step, Task, ToolPool, read_calls, settled
 
 log = logging.getLogger(__name__)
 
@@ -35,8 +35,8 @@ class Episodes:
         post: Callable[[Event], None],
     ) -> None:
         self._settings, self._engine, self._tokenizer, self._stop_tokens = settings, engine, tokenizer, stop_tokens
-        self._host = ToolHost(settings.tools)
-        self._template = open_template(settings, tokenizer, self._host.schemas)
+        self._tools = ToolPool(settings.tools)
+        self._template = open_template(settings, tokenizer, self._tools.schemas)
         self._decode = Decoder(tokenizer, stop_tokens)
         self._replies = Replies(post, lambda: engine.busy, lockstep=settings.max_staleness == 0)
         self._groups: dict[int, dict[int, Episode]] = {}  # by the request's id, then by the episode's number
@@ -52,10 +52,10 @@ class Episodes:
         if not self._settings.tools.environment:
             self._engine.add(request)
             return
-        seed = zlib.crc32(request.seed.encode())  # one for the group, since its answers are compared with each other
+        seed = zlib.crc32(request.seed.encode())  # one for the group, since its responses are compared with each other
         task = Task(prompt.text, prompt.data_source, prompt.ground_truth, prompt.extra_info, seed)
         self._open_environments.update(episodes)
-        resets = [self._host.submit(Reset(number, task)) for number in episodes]
+        resets = [self._tools.submit(Reset(number, task)) for number in episodes]
         self._replies.wait_for(resets, partial(self._open, request, prompt))
 
     def advance(self) -> None:
@@ -64,24 +64,24 @@ class Episodes:
             self._take_turn(*self._engine.turns.popleft())
         self._replies.deliver()
 
-    def finish(self, request: Request, answers: list[Answer]) -> list[Episode]:
+    def finish(self, request: Request, responses: list[Response]) -> list[Episode]:
         episodes = self._groups.pop(request.id)
         del self._prefills[request.id]
-        for (number, episode), answer in zip(episodes.items(), answers, strict=True):
+        for (number, episode), response in zip(episodes.items(), responses, strict=True):
             self._close(number)
-            if answer.tokens[-1] not in self._stop_tokens:  # cut off in mid-turn
-                episode.turns.append(self._latest_turn(answer))
+            if response.tokens[-1] not in self._stop_tokens:  # cut off in mid-turn
+                episode.turns.append(self._latest_turn(response))
         return list(episodes.values())
 
     def close(self, deadline_s: float) -> None:
         # First, so that no response finishes with a failure that the closing itself has caused.
         self._replies.stop()
         self._closed = True
-        if left_open := self._host.close(deadline_s):
+        if left_open := self._tools.close(deadline_s):
             log.warning("tools.environment: %d did not close, or not within %g s", left_open, deadline_s)
 
     def _open(self, request: Request, prompt: Prompt, outcomes: list[Outcome]) -> None:
-        """Each first observation joins the prompt. What all the answers then have in common is their prompt."""
+        """Each first observation joins the prompt. What all the responses then have in common is their prompt."""
         episodes, rendered = list(self._groups[request.id].values()), []
         stand_in = next((outcome.text for outcome in outcomes if not outcome.problem), "")  # keeps the prompt shared
         for episode, outcome in zip(episodes, outcomes, strict=True):
@@ -107,10 +107,10 @@ class Episodes:
         *earlier, last = messages[:place]
         return [*earlier, last | {"content": f"{last['content']}\n\n{self._fitted(text)}"}, *messages[place:]]
 
-    def _take_turn(self, request: Request, index: int, answer: Answer) -> None:
+    def _take_turn(self, request: Request, index: int, response: Response) -> None:
         tools, (number, episode) = self._settings.tools, list(self._groups[request.id].items())[index]
-        episode.turns.append(self._latest_turn(answer))
-        said = self._said(request, answer, episode)
+        episode.turns.append(self._latest_turn(response))
+        said = self._said(request, response, episode)
         calls, last = read_calls(said) if tools.functions else [], len(episode.turns) >= tools.max_turns
 
         def reply(messages: list[Message]) -> None:
@@ -135,20 +135,20 @@ class Episodes:
             end()
         elif calls:
             self._replies.wait_for(
-                [self._host.submit(c) if isinstance(c, Call) else settled(c) for c in calls], on_results
+                [self._tools.submit(c) if isinstance(c, Call) else settled(c) for c in calls], on_results
             )
         else:
-            self._replies.wait_for([self._host.submit(Step(number, said))], on_step)
+            self._replies.wait_for([self._tools.submit(Step(number, said))], on_step)
 
-    def _said(self, request: Request, answer: Answer, episode: Episode) -> str:
+    def _said(self, request: Request, response: Response, episode: Episode) -> str:
         """Return what follows the thoughts in the latest turn, whose start may be the prompt's or the template's."""
-        start, turn = answer.turn_start, episode.turns[-1]
-        before = (request.prompt[-TAIL_TOKENS:] + answer.tokens[max(0, start - TAIL_TOKENS) : start])[-TAIL_TOKENS:]
+        start, turn = response.turn_start, episode.turns[-1]
+        before = (request.prompt[-TAIL_TOKENS:] + response.tokens[max(0, start - TAIL_TOKENS) : start])[-TAIL_TOKENS:]
         if len(episode.turns) == 1 and self._prefills[request.id]:
             prefill = self._prefills[request.id]
             if not self._decode(before)[-1:].isspace():  # the template has trimmed it
                 prefill = prefill.rstrip()
-            turn = prefill + self._decode.after(before, answer.tokens[start:])
+            turn = prefill + self._decode.after(before, response.tokens[start:])
         return after_thoughts(StartsInThoughts(turn) if opens_thoughts(self._decode(before)) else turn)
 
     def _result(self, episode: Episode, call: Call | Outcome, outcome: Outcome) -> Message:
@@ -162,7 +162,7 @@ class Episodes:
         return {"role": "tool", "content": text, "tool_call_id": f"{episode.calls:09d}"}
 
     def _observe(self, episode: Episode, outcome: Outcome) -> bool:
-        """Note the outcome, and return whether the environment is well. If it is not, the answer gets no score."""
+        """Note the outcome, and return whether the environment is well. If it is not, the response gets no score."""
         episode.reward += outcome.reward
         episode.problem = outcome.problem
         self._warn("tools.environment failed, which leaves an answer without a score", outcome)
@@ -171,7 +171,7 @@ class Episodes:
     def _close(self, number: int) -> None:
         if number in self._open_environments:
             self._open_environments.remove(number)
-            closing = self._host.submit(Close(number))
+            closing = self._tools.submit(Close(number))
             closing.add_done_callback(lambda done: self._warn("tools.environment did not close", done.result()))
 
     def _warn(self, what: str, outcome: Outcome) -> None:
@@ -179,8 +179,8 @@ class Episodes:
             self._warned.add((what, outcome.problem))
             log.warning("%s (not shown again): %s", what, outcome.text[-2000:])
 
-    def _latest_turn(self, answer: Answer) -> str:
-        return self._decode(answer.tokens[answer.turn_start :])
+    def _latest_turn(self, response: Response) -> str:
+        return self._decode(response.tokens[response.turn_start :])
 
     def _fitted(self, text: str) -> str:
         limit, text = self._settings.tools.max_output_tokens, self._template.harmless(text)

@@ -10,8 +10,8 @@ import torch
 
 from tailrace.data import Prompt
 from tailrace.data.decoder import Decoder
-from tailrace.engine.interface import Answer
-from tailrace.observe.samples import Episode, Sample, SampleAnswer
+from tailrace.engine.interface import Response
+from tailrace.observe.samples import Episode, Sample, SampleResponse
 from tailrace.rewards.thoughts import opens_thoughts
 
 Value = TypeVar("Value")
@@ -22,7 +22,7 @@ class Generated:
     source: Prompt
     prompt: list[int]
     """The tokens that the responses follow. Those of `source` lack an environment's first observation."""
-    answers: list[Answer]
+    responses: list[Response]
     decode: Decoder
     episodes: Sequence[Episode] = ()
     prefill: str = ""
@@ -30,9 +30,9 @@ class Generated:
 
     @cached_property
     def sample(self) -> Sample:
-        shown = [_shown(answer, self.decode) for answer in self.answers]
-        for answer, episode in zip(shown, self.episodes, strict=False):
-            answer.episode = episode
+        shown = [_shown(response, self.decode) for response in self.responses]
+        for response, episode in zip(shown, self.episodes, strict=False):
+            response.episode = episode
         source = self.source
         thinking = opens_thoughts(self.decode.tail(source.tokens), self.prefill)
         return Sample(
@@ -42,24 +42,26 @@ class Generated:
     def fields(self) -> dict[str, object]:
         return {
             "prompt": torch.tensor(self.prompt, dtype=torch.int32),
-            "tokens": torch.tensor([token for answer in self.answers for token in answer.tokens], dtype=torch.int32),
-            "sampled": torch.tensor([flag for answer in self.answers for flag in answer.sampled]),
-            "sampler": torch.tensor([logprob for answer in self.answers for logprob in answer.logprobs]),
+            "tokens": torch.tensor(
+                [token for response in self.responses for token in response.tokens], dtype=torch.int32
+            ),
+            "loss_mask": torch.tensor([flag for response in self.responses for flag in response.loss_mask]),
+            "rollout_logprobs": torch.tensor([logprob for response in self.responses for logprob in response.logprobs]),
             "sample": self.sample,
         }
 
 
-def _shown(answer: Answer, decode: Decoder) -> SampleAnswer:
+def _shown(response: Response, decode: Decoder) -> SampleResponse:
     """A character that takes several tokens has the version of the last of them."""
-    text, versions = decode(answer.tokens), iter(answer.versions)
-    runs = _runs(next(versions) if sampled else None for sampled in answer.sampled)
-    ends = [*decode.offsets(answer.tokens, text, accumulate(length for _, length in runs[:-1])), len(text)]
+    text, versions = decode(response.tokens), iter(response.versions)
+    runs = _runs(next(versions) if sampled else None for sampled in response.loss_mask)
+    ends = [*decode.offsets(response.tokens, text, accumulate(length for _, length in runs[:-1])), len(text)]
     spans, written = [], 0
     for (version, _), end in zip(runs, ends, strict=False):
         if end > written:
             spans.append((version, end - written))
             written = end
-    return SampleAnswer(text, len(answer.tokens), not answer.stopped, _runs(answer.versions), spans=spans)
+    return SampleResponse(text, len(response.tokens), not response.stopped, _runs(response.versions), spans=spans)
 
 
 def _runs(values: Iterable[Value]) -> list[tuple[Value, int]]:

@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 from tailrace.config.settings import EvalSettings, RolloutSettings
 from tailrace.data import Prompt
 from tailrace.data.decoder import Decoder
-from tailrace.engine.interface import Answer, Request
+from tailrace.engine.interface import Request, Response
 from tailrace.model.files import load_tokenizer, stop_tokens
 from tailrace.run.plan import Plan
 from tailrace.run.prompts import open_template
@@ -54,7 +54,7 @@ class Generation(Generic[Key]):
             self.engine.add(request)
 
     def step(self) -> list[tuple[Key, Generated]]:
-        finished = [self._finish(request, answers) for request, answers in self.engine.step()]
+        finished = [self._finish(request, responses) for request, responses in self.engine.step()]
         if self._episodes:
             self._episodes.advance()
         return finished
@@ -68,8 +68,8 @@ class Generation(Generic[Key]):
         if self._episodes:
             self._episodes.close(deadline_s)
 
-    def _finish(self, request: Request, answers: list[Answer]) -> tuple[Key, Generated]:
+    def _finish(self, request: Request, responses: list[Response]) -> tuple[Key, Generated]:
         key, prompt = self.unfinished.pop(request.id)
-        episodes = self._episodes.finish(request, answers) if self._episodes else []
+        episodes = self._episodes.finish(request, responses) if self._episodes else []
         prefill = self._template.prefill(prompt.messages)
-        return key, Generated(prompt, request.prompt, answers, self._decode, episodes, prefill)
+        return key, Generated(prompt, request.prompt, responses, self._decode, episodes, prefill)

@@ -1,11 +1,11 @@
-"""The rollout worker when the answers are in the data. It has no engine, and only tokenises them."""
+"""The rollout worker when the responses are in the data. It has no engine, and only tokenises them."""
 
 from collections.abc import Collection
 
 from tailrace.data import Prompt
 from tailrace.data.decoder import Decoder
 from tailrace.data.template import Template
-from tailrace.engine.interface import Answer
+from tailrace.engine.interface import Response
 from tailrace.model.files import load_tokenizer, stop_tokens
 from tailrace.rewards.thoughts import opens_thoughts
 from tailrace.run.plan import Plan
@@ -23,13 +23,15 @@ class GivenResponses:
         self._ending = template.end_of_turn(stops)
 
     def group(self, prompt: Prompt, version: int) -> Generated:
-        answers = []
+        responses = []
         for text in prompt.responses:
             whole = self._tokens(self._following(prompt, text))
             tokens = whole[: self._max_tokens]
             count = len(tokens)
-            answers.append(Answer(tokens, [True] * count, [0.0] * count, [version] * count, count == len(whole)))
-        return Generated(prompt, prompt.tokens, answers, self._decode, prefill=self._template.prefill(prompt.messages))
+            responses.append(Response(tokens, [True] * count, [0.0] * count, [version] * count, count == len(whole)))
+        return Generated(
+            prompt, prompt.tokens, responses, self._decode, prefill=self._template.prefill(prompt.messages)
+        )
 
     def _following(self, prompt: Prompt, text: str) -> str:
         """Fit the start of a text to the end of its prompt."""
@@ -70,4 +72,4 @@ def work(plan: Plan, rank: int, link: Link) -> None:
             job = row.decode("job", Job)
             group = given.group(job.prompt, job.min_version)
             leases.finish(row, group.fields() | route(settings, job))
-            link.progress += sum(len(answer.tokens) for answer in group.answers)
+            link.progress += sum(len(response.tokens) for response in group.responses)

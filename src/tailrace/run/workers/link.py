@@ -17,7 +17,7 @@ import torch
 
 from tailrace.errors import Diverged, InputError, RunError
 from tailrace.observe.timeline import Work
-from tailrace.run.messages import Command, Drain, Failed, Grant, Notice, Report, Status, Stop
+from tailrace.run.messages import Command, Drain, Failed, Notice, Report, SetThreads, Status, Stop
 from tailrace.run.workers import watchdog
 from tailrace.tools.pool import CLOSE_DEADLINE_S
 
@@ -138,7 +138,7 @@ class Link:
         decoder = msgspec.msgpack.Decoder(Command)
         while True:
             match command := decoder.decode(self._connection.recv_bytes()):
-                case Grant():
+                case SetThreads():
                     self._cores, self.peers = command.cores, command.peers
                 case Drain():
                     self.draining = True

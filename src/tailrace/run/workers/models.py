@@ -5,8 +5,8 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedModel
 
-from tailrace.device import choose_device, choose_dtype, occupy
-from tailrace.model.network import load_model, outline
+from tailrace.device import choose_device, choose_dtype, set_device
+from tailrace.model.network import load_model, meta_model
 from tailrace.run.plan import Plan
 from tailrace.trainer.teacher import Teacher
 
@@ -14,7 +14,7 @@ from tailrace.trainer.teacher import Teacher
 def take_device(plan: Plan) -> tuple[torch.device, torch.dtype]:
     """Returns the precision to compute in, too."""
     device = choose_device(plan.settings.device)
-    occupy(device, repeatable=plan.settings.max_staleness == 0)
+    set_device(device, repeatable=plan.settings.max_staleness == 0)
     return device, choose_dtype(plan.settings.model.dtype, device)
 
 
@@ -26,4 +26,4 @@ def load_for(plan: Plan, folder: Path) -> PreTrainedModel:
 
 
 def load_teacher(plan: Plan, folder: Path) -> Teacher:
-    return Teacher(load_for(plan, folder), plan.settings, outline(plan.model_folder).config.vocab_size)
+    return Teacher(load_for(plan, folder), plan.settings, meta_model(plan.model_folder).config.vocab_size)

@@ -13,7 +13,7 @@ from tailrace.trainer.peers import BUCKET
 _NOBODY = 2**62
 
 
-def heal(group: Group, optimizer: Optimizer, *, has_state: bool) -> None:
+def sync_state(group: Group, optimizer: Optimizer, *, has_state: bool) -> None:
     """All the members call it. Those that have the state have the same, so if the source dies the next one goes on."""
     pieces = [piece for tensor in optimizer.state().values() for piece in tensor.view(-1).split(BUCKET)]
     while pieces:

@@ -1,4 +1,4 @@
-"""The reward worker: answers in, scores out. A slow score holds up only its own group."""
+"""The reward worker: responses in, scores out. A slow score holds up only its own group."""
 
 from concurrent.futures import Future
 from queue import SimpleQueue
@@ -57,21 +57,21 @@ class Rewards:
 
     def _impute(self, sample: Sample, scores: list[Score]) -> None:
         rule, lowest = self._settings.reward.missing, self._lowest(sample)
-        for answer, score in zip(sample.answers, scores, strict=True):
-            if answer.reward is not None:
+        for response, score in zip(sample.responses, scores, strict=True):
+            if response.reward is not None:
                 continue
             if isinstance(rule, float):
-                answer.reward = rule
+                response.reward = rule
             elif rule == "lowest" or (rule == "auto" and score.brought_down):
-                answer.reward = lowest
-            answer.imputed = answer.reward is not None
+                response.reward = lowest
+            response.imputed = response.reward is not None
 
     def _lowest(self, sample: Sample) -> float | None:
         """A group of one is compared with other groups, so it takes the lowest reward of those before it."""
-        rewards = [answer.reward for answer in sample.answers if answer.reward is not None]
-        if len(sample.answers) > 1:
+        rewards = [response.reward for response in sample.responses if response.reward is not None]
+        if len(sample.responses) > 1:
             return min(rewards, default=None)
-        if (episode := sample.answers[0].episode) and episode.problem:
+        if (episode := sample.responses[0].episode) and episode.problem:
             return None  # only failed groups stop a run whose environment has gone for good
         if self._lowest_so_far is not None:
             rewards.append(self._lowest_so_far)
@@ -82,8 +82,8 @@ class Rewards:
 def _penalise_overlong(sample: Sample, settings: Settings) -> None:
     algorithm, limit = settings.algorithm, settings.rollout.max_response_tokens
     buffer = algorithm.overlong_buffer or max(1, limit // 5)
-    for answer in sample.answers:
-        if algorithm.overlong_penalty and answer.reward is not None:
-            penalty = overlong_penalty(answer.tokens, limit, buffer, algorithm.overlong_penalty)
-            answer.reward += penalty
-            answer.extras = renamed_extras(answer.extras, ["overlong"]) | {"overlong": penalty}
+    for response in sample.responses:
+        if algorithm.overlong_penalty and response.reward is not None:
+            penalty = overlong_penalty(response.tokens, limit, buffer, algorithm.overlong_penalty)
+            response.reward += penalty
+            response.extras = renamed_extras(response.extras, ["overlong"]) | {"overlong": penalty}

@@ -1,4 +1,4 @@
-"""The rollout worker: prompts in, answers out, and the newest weights between any two decode steps."""
+"""The rollout worker: prompts in, responses out, and the newest weights between any two decode steps."""
 
 import math
 import threading

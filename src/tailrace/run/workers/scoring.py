@@ -1,4 +1,4 @@
-"""What the reward and validation workers share: a group's answers through the pool of scoring processes."""
+"""What the reward and validation workers share: a group's responses through the pool of scoring processes."""
 
 from concurrent.futures import Future
 from functools import partial
@@ -6,7 +6,7 @@ from typing import Any
 
 from tailrace.config import scrub
 from tailrace.config.settings import Settings
-from tailrace.observe.samples import Sample, SampleAnswer
+from tailrace.observe.samples import Sample, SampleResponse
 from tailrace.rewards import Case, Score, ScoringPool
 
 
@@ -24,16 +24,16 @@ class Scoring:
             )
 
     def submit(self, sample: Sample, extra_info: dict[str, Any]) -> list[Future[Score]]:
-        return [self._submit(sample, answer, extra_info) for answer in sample.answers]
+        return [self._submit(sample, response, extra_info) for response in sample.responses]
 
-    def _submit(self, sample: Sample, answer: SampleAnswer, extra_info: dict[str, Any]) -> Future[Score]:
-        episode, known = answer.episode, Future[Score]()
+    def _submit(self, sample: Sample, response: SampleResponse, extra_info: dict[str, Any]) -> Future[Score]:
+        episode, known = response.episode, Future[Score]()
         if episode and episode.problem:
             known.set_result(Score(None, problem=episode.problem, brought_down=episode.provoked))
         elif self._pool:
             # A built-in scorer reads the last number or box, which must be the model's own and not a tool's.
-            text = episode.turns[-1] if episode and self._settings.scorer_is_built_in else answer.text
-            details = _extra_info(extra_info, sample, answer)
+            text = episode.turns[-1] if episode and self._settings.scorer_is_built_in else response.text
+            details = _extra_info(extra_info, sample, response)
             return self._pool.submit(Case(sample.data_source, text, sample.ground_truth, details))
         elif episode and self._settings.rewarded:
             known.set_result(Score(episode.reward, {"acc": episode.reward}))
@@ -42,15 +42,15 @@ class Scoring:
         return known
 
 
-def _extra_info(row: dict[str, Any], sample: Sample, answer: SampleAnswer) -> dict[str, Any]:
+def _extra_info(row: dict[str, Any], sample: Sample, response: SampleResponse) -> dict[str, Any]:
     """The row's own, with the keys that verl adds and with ours. A key of the row that ours hides becomes row/KEY."""
-    episode = answer.episode
+    episode = response.episode
     # verl counts the prompt, each turn of the model, and each reply between two of them.
     num_turns = 2 * len(episode.turns) if episode else 2
     verl = {"num_turns": num_turns, "rollout_reward_scores": {}, "turn_scores": [], "tool_rewards": []}
     ours: dict[str, Any] = {
-        "truncated": answer.truncated,
-        "response_tokens": answer.tokens,
+        "truncated": response.truncated,
+        "response_tokens": response.tokens,
         "starts_in_thoughts": sample.starts_in_thoughts,
     }
     if episode:
@@ -60,6 +60,6 @@ def _extra_info(row: dict[str, Any], sample: Sample, answer: SampleAnswer) -> di
 
 
 def fill_in(sample: Sample, futures: list[Future[Score]]) -> None:
-    for answer, future in zip(sample.answers, futures, strict=True):
+    for response, future in zip(sample.responses, futures, strict=True):
         score = future.result()
-        answer.reward, answer.extras, answer.problem = score.value, score.extras, score.problem
+        response.reward, response.extras, response.problem = score.value, score.extras, score.problem

@@ -4,7 +4,7 @@ from queue import SimpleQueue
 
 from tailrace.observe.samples import Sample
 from tailrace.run.plan import Plan
-from tailrace.run.rows import ANSWERS, Leases, Row, as_group, connect, route_field, teacher_fields
+from tailrace.run.rows import RESPONSES, Leases, Row, as_group, connect, route_field, teacher_fields
 from tailrace.run.workers.link import Link
 from tailrace.run.workers.models import load_teacher
 from tailrace.trainer.teacher import Teacher
@@ -13,7 +13,7 @@ from tailrace.trainer.teacher import Teacher
 def work(plan: Plan, rank: int, link: Link) -> None:
     distill, number = plan.settings.distill, rank % len(plan.teachers)
     teacher = load_teacher(plan, plan.teachers[number])
-    leases = Leases(connect(plan.queue_address), f"teacher {number}", [*ANSWERS, route_field(number)], link.name)
+    leases = Leases(connect(plan.queue_address), f"teacher {number}", [*RESPONSES, route_field(number)], link.name)
     follow(teacher, leases, teacher_fields(plan.settings), distill.top_k if distill.uses_top_k else 0, link)
 
 

@@ -15,13 +15,13 @@ from tailrace.errors import InputError, RunError
 from tailrace.model.network import load_model
 from tailrace.observe.samples import Sample
 from tailrace.queue import BatchMeta, Client, RowLost
-from tailrace.run.messages import JOINING, Admit, Compare, Done, Export, Keep, Publish, Save, Train
+from tailrace.run.messages import JOINING, AddReplicas, Checksum, Done, Export, Publish, Save, SaveForValidation, Train
 from tailrace.run.plan import TRAINERS, WEIGHTS, Plan
 from tailrace.run.rows import PARTITION, Row, as_group, connect, read_rows_patiently, token_fields
 from tailrace.run.workers import watchdog, writing
 from tailrace.run.workers.link import Link
 from tailrace.run.workers.models import take_device
-from tailrace.run.workers.replicas import checksum, heal
+from tailrace.run.workers.replicas import checksum, sync_state
 from tailrace.system.resources import release_freed_memory
 from tailrace.trainer.batches import Group
 from tailrace.trainer.peers import Shards
@@ -83,12 +83,12 @@ def _serve(plan: Plan, policy: Policy, link: Link) -> None:
                 done = _train(trainer, client, command, plan.settings, peers)
                 if done.metrics:
                     link.version = command.step
-            case Admit():
+            case AddReplicas():
                 syncing("giving the weights to new trainers")
                 if peers.admit():
-                    heal(peers, policy.optimizer, has_state=True)
+                    sync_state(peers, policy.optimizer, has_state=True)
                 done = Done(replicas=list(peers.members))
-            case Compare():
+            case Checksum():
                 syncing("comparing its state with the others'")
                 done = Done(checksum=checksum(policy.optimizer))
             case Publish(version) if plan.settings.distill.response_key is None:  # or there is no engine
@@ -97,7 +97,7 @@ def _serve(plan: Plan, policy: Policy, link: Link) -> None:
                     release_freed_memory()
                 publisher.publish(version, policy.weights(), copy=policy.overwrites_weights)
                 published = True
-            case Keep(file):
+            case SaveForValidation(file):
                 saving("writing weights for validation")
                 done = writing.keep(policy, Path(file))
             case Save(folder):
@@ -117,7 +117,7 @@ def _join(plan: Plan, policy: Policy, link: Link) -> comm.Group:
     peers = _Peers(plan, policy.shards.rank, link)
     if newcomer:
         link.doing("syncing", "getting the weights from another trainer")
-        heal(peers, policy.optimizer, has_state=False)
+        sync_state(peers, policy.optimizer, has_state=False)
         return peers
     if plan.checkpoint:
         policy.load(plan.checkpoint)
@@ -142,7 +142,7 @@ def _train(trainer: Trainer, client: Client, command: Train, settings: Settings,
 
 def _read(client: Client, ids: list[int], settings: Settings, peers: comm.Group, shards: Shards) -> list[Row]:
     """Nothing, on every trainer, if storage has failed any of them."""
-    fields = ["prompt", "tokens", "sampled", "scored", *token_fields(settings)]
+    fields = ["prompt", "tokens", "loss_mask", "scored", *token_fields(settings)]
     try:
         rows = read_rows_patiently(client, BatchMeta(ids, [PARTITION] * len(ids), {name: {} for name in fields}))
     except RowLost:

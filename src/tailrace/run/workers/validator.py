@@ -49,7 +49,7 @@ def work(plan: Plan, rank: int, link: Link) -> None:
         link.version = command.version
         groups = _generate(generation, prompts, settings, events, link)
         link.doing("scoring", f"scoring the answers of version {command.version}")
-        # All at once: a pool that saw only the first answer, and failed on it, would call the function broken.
+        # All at once: a pool that saw only the first response, and failed on it, would call the function broken.
         samples = [group.sample for group in groups]
         for sample, futures in [(s, scoring.submit(s, p.extra_info)) for s, p in zip(samples, prompts, strict=True)]:
             link.wait_for(futures)
@@ -90,4 +90,4 @@ def _divergence(
     for number, teacher in enumerate(teachers):
         own = [group for group in groups if settings.distill.teacher_for(group.sample.data_source) == number]
         total += teacher.divergence(student, [as_group(group.fields(), group.sample) for group in own])
-    return total / sum(len(answer.logprobs) for group in groups for answer in group.answers)
+    return total / sum(len(response.logprobs) for group in groups for response in group.responses)

@@ -23,7 +23,7 @@ class Node(NamedTuple):
     tailrace: str
 
 
-class Host:
+class BundleActor:
     """Its children die with it, and it dies with the driver."""
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""The supervisor's side of one bundle on a cluster: its host, which comes and goes with its node, and its workers."""
+"""The supervisor's side of one bundle on a cluster: its actor, which comes and goes with its node, and its workers."""
 
 import contextlib
 import hmac
@@ -15,25 +15,25 @@ from ray.exceptions import GetTimeoutError, RayError, RayTaskError, RuntimeEnvSe
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from tailrace.errors import RunError
-from tailrace.run.fleet.ray.actor import Host, Node
+from tailrace.run.fleet.ray.actor import BundleActor, Node
 from tailrace.system.resources import RAY_FULL_PRIORITY
 
 _START_S, _KILL_S = 30.0, 1.0
 _LOST = "ended, and its node has not said how,"
 
 
-class Site:
+class ReservedBundle:
     def __init__(self, group: Any, index: int, options: dict[str, Any], silent: dict[str, float]) -> None:
-        """`silent` is shared by all sites. It has the nodes that have failed to answer, and when each last did."""
+        """`silent` is shared by all bundles. It has the nodes that have failed to answer, and when each last did."""
         self.group, self._silent = group, silent
         self._actor = _actor.options(**options, scheduling_strategy=PlacementGroupSchedulingStrategy(group, index))
         self._question: Any = None
         self.node: Node
-        """Where the host was when it was last `ready`."""
+        """Where the actor was when it was last `ready`."""
         self._open()
 
     def ready(self) -> bool:
-        """Whether the host has answered. Ray moves the bundle of a dead node, if it has room elsewhere."""
+        """Whether the actor has answered. Ray moves the bundle of a dead node, if it has room elsewhere."""
         if self._question is None and self.node.id in self._silent:
             self._doubt()
         if self._question and ray.wait([self._question], timeout=0)[0]:
@@ -52,45 +52,45 @@ class Site:
         secret, node = secrets.token_bytes(16), self.node
         with socket.create_server((interface, 0)) as door:
             door.settimeout(_START_S)
-            call = self._host.start.remote(target, env, str(Path.cwd()), door.getsockname(), secret)
+            call = self._actor.start.remote(target, env, str(Path.cwd()), door.getsockname(), secret)
             try:
-                return RemoteProcess(ray.get(call, timeout=_START_S), _caller(door, secret), self, self._host, node)
+                return RemoteProcess(ray.get(call, timeout=_START_S), _caller(door, secret), self, self._actor, node)
             except RayTaskError as error:
                 raise RunError(f"node {node.address} cannot start a worker for {interface}: {error.cause}") from None
             except (RayError, TimeoutError):
                 self._doubt()
                 return RemoteProcess(0, socket.socketpair()[0], self, None, node)
 
-    def kill(self, host: Any, node: Node, pid: int) -> str:
-        """The host takes its calls in order, so even if this does not wait, no later worker starts before it."""
+    def kill(self, actor: Any, node: Node, pid: int) -> str:
+        """The actor takes its calls in order, so even if this does not wait, no later worker starts before it."""
         worth_waiting = time.monotonic() > self._silent.get(node.id, -math.inf) + 10 * _KILL_S
         try:
-            return ray.get(host.kill.remote(pid), timeout=_KILL_S * worth_waiting)
+            return ray.get(actor.kill.remote(pid), timeout=_KILL_S * worth_waiting)
         except RayError as error:
             if worth_waiting and isinstance(error, GetTimeoutError):
                 self._silent[node.id] = time.monotonic()
-            if host is self._host:
+            if actor is self._actor:
                 self._doubt()
             return _LOST
 
     def close(self) -> None:
-        ray.kill(self._host)
+        ray.kill(self._actor)
 
     def _open(self) -> None:
-        self._host = self._actor.remote()
+        self._actor = self._actor.remote()
         self._doubt()
 
     def _doubt(self) -> None:
-        self._question = self._host.describe.remote()
+        self._question = self._actor.describe.remote()
 
 
 class RemoteProcess:
-    def __init__(self, pid: int, sock: socket.socket, site: Site, host: Any, node: Node) -> None:
+    def __init__(self, pid: int, sock: socket.socket, reserved: ReservedBundle, actor: Any, node: Node) -> None:
         self.pid, self.connection = pid, Connection(sock.detach())
-        self._site, self._host, self._node = site, host, node
+        self._reserved, self._actor, self._node = reserved, actor, node
 
     def kill(self) -> str:
-        ending = self._site.kill(self._host, self._node, self.pid) if self._host else _LOST
+        ending = self._reserved.kill(self._actor, self._node, self.pid) if self._actor else _LOST
         self.connection.close()
         return ending
 
@@ -108,6 +108,6 @@ def _caller(door: socket.socket, secret: bytes) -> socket.socket:
         caller.close()
 
 
-# Ray would kill the keepers as the host exits, before they had ended what their workers started.
+# Ray would kill the keepers as the actor exits, before they had ended what their workers started.
 _HOST_VARIABLES = RAY_FULL_PRIORITY["env_vars"] | {"RAY_kill_child_processes_on_worker_exit": "false"}
-_actor = ray.remote(runtime_env={"env_vars": _HOST_VARIABLES})(Host)
+_actor = ray.remote(runtime_env={"env_vars": _HOST_VARIABLES})(BundleActor)

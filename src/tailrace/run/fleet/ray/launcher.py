@@ -15,12 +15,12 @@ import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 
 from tailrace.config.settings import Settings
-from tailrace.device import ACCELERATORS, HOST, KINDS, ray_options
+from tailrace.device import ACCELERATORS, CPU, KINDS, ray_options
 from tailrace.errors import InputError, RunError
 from tailrace.run.fleet.launcher import Machine, environment, work
-from tailrace.run.fleet.pools import Bundle, Place, Post
+from tailrace.run.fleet.pools import Bundle, Place, WorkerId
 from tailrace.run.fleet.ray.arrival import arrive
-from tailrace.run.fleet.ray.bundle import RemoteProcess, Site
+from tailrace.run.fleet.ray.bundle import RemoteProcess, ReservedBundle
 from tailrace.run.plan import Plan
 from tailrace.system.fork_safety import keep_in_forks
 
@@ -35,14 +35,14 @@ class RayLauncher:
         self._joined = not ray.is_initialized()
         alone = self._joined and _join()
         resources = ray.cluster_resources()
-        self.kind = KINDS.get(settings.device) or next((k for k in ACCELERATORS if k.resource in resources), HOST)
-        if settings.device == "auto" and self.kind == HOST and not alone:
+        self.kind = KINDS.get(settings.device) or next((k for k in ACCELERATORS if k.resource in resources), CPU)
+        if settings.device == "auto" and self.kind == CPU and not alone:
             log.warning(
                 "using CPUs, since the cluster has no accelerator. If it can add some, set `device` to their kind"
             )
         self.devices = int(resources.get(self.kind.resource, 0)) or None if alone else None
         self.interface: str = ray.util.get_node_ip_address()
-        self._sites: dict[Bundle, Site] = {}
+        self._reserved: dict[Bundle, ReservedBundle] = {}
         self._silent: dict[str, float] = {}
         self._cores: dict[str, int] = {}
 
@@ -55,30 +55,34 @@ class RayLauncher:
             ray.shutdown()
 
     def reserve(self, bundles: Sequence[Bundle]) -> None:
-        unwanted = [self._sites.pop(bundle) for bundle in self._sites.keys() - set(bundles)]
-        for site in unwanted:
-            site.close()
-        for group in {site.group for site in unwanted} - {site.group for site in self._sites.values()}:
+        unwanted = [self._reserved.pop(bundle) for bundle in self._reserved.keys() - set(bundles)]
+        for reserved in unwanted:
+            reserved.close()
+        for group in {reserved.group for reserved in unwanted} - {
+            reserved.group for reserved in self._reserved.values()
+        }:
             remove_placement_group(group)
         teams = defaultdict(list)
         for bundle in bundles:
-            if bundle not in self._sites:
+            if bundle not in self._reserved:
                 teams[bundle.team].append(bundle)
         for team, members in teams.items():
             name = f"tailrace-{team.role}-{team.rank}-{secrets.token_hex(4)}"
             group = placement_group([{bundle.kind.resource: _amount(bundle)} for bundle in members], "PACK", name)
             for index, bundle in enumerate(members):
-                self._sites[bundle] = Site(group, index, ray_options(bundle.kind, _amount(bundle)), self._silent)
+                self._reserved[bundle] = ReservedBundle(
+                    group, index, ray_options(bundle.kind, _amount(bundle)), self._silent
+                )
 
     def lacks(self, bundle: Bundle) -> bool:
-        return not self._sites[bundle].ready()
+        return not self._reserved[bundle].ready()
 
     def shortage(self, bundle: Bundle) -> str:
         resource = bundle.kind.resource
-        wanted = sum(_amount(other) for other in self._sites if other.kind == bundle.kind)
+        wanted = sum(_amount(other) for other in self._reserved if other.kind == bundle.kind)
         sizes = [node["Resources"].get(resource, 0) for node in ray.nodes() if node["Alive"]]
         free = ray.available_resources().get(resource, 0)
-        team = sum(site.group == self._sites[bundle].group for site in self._sites.values())
+        team = sum(reserved.group == self._reserved[bundle].group for reserved in self._reserved.values())
         need = f"{_amount(bundle):g} {resource} on one node" + (
             f", as do all {team} shards at once" if team > 1 else ""
         )
@@ -92,9 +96,9 @@ class RayLauncher:
             f"of which {free:g} are free, and at most {max(sizes):g} on one node.{advice}"
         )
 
-    def start(self, post: Post, place: Place, plan: Plan) -> tuple[RemoteProcess, Machine]:
-        site = self._sites[place.bundle]
-        node = site.node
+    def start(self, worker_id: WorkerId, place: Place, plan: Plan) -> tuple[RemoteProcess, Machine]:
+        reserved = self._reserved[place.bundle]
+        node = reserved.node
         if node.tailrace != (ours := version("tailrace")):
             raise RunError(f"node {node.address} has Tailrace {node.tailrace}, and this machine has {ours}")
         if node.id not in self._cores:
@@ -104,8 +108,12 @@ class RayLauncher:
         own = sorted(node.accelerators.get(self.kind.resource, []), key=lambda number: (len(number), number))
         visible = [own[place.bundle.devices.index(device)] for device in place.devices]
         env = environment(self.kind, visible) | {"OMP_NUM_THREADS": str(machine.cores)}
-        arrival = partial(arrive, post.role, machine.name, plan.code, cloudpickle.dumps(plan.for_role(post.role)))
-        return site.start(cloudpickle.dumps(partial(work, post, plan.name, arrival)), env, self.interface), machine
+        arrival = partial(
+            arrive, worker_id.role, machine.name, plan.code, cloudpickle.dumps(plan.for_role(worker_id.role))
+        )
+        return reserved.start(
+            cloudpickle.dumps(partial(work, worker_id, plan.name, arrival)), env, self.interface
+        ), machine
 
 
 def _amount(bundle: Bundle) -> float:
