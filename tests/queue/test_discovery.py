@@ -10,7 +10,7 @@ import pytest
 
 import tailrace.queue as tq
 from tailrace.queue.pool import parse_address
-from tailrace.resources import RAY_FULL_PRIORITY
+from tailrace.system.resources import RAY_FULL_PRIORITY
 from tests import services
 from tests.queue.common import eventually
 

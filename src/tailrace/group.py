@@ -1,0 +1,157 @@
+"""The one record. A group is a prompt with its responses, from the source that makes it to the trainer.
+
+Its tokens are a tree of segments. A segment follows its parent, and attends to its ancestors and itself. It is in the
+loss of one response, or of none: a prompt, or what a tool wrote. Here are two responses. The first calls a tool:
+
+    segment  parent  response  tokens
+    0        None    None      What is 17 * 23?       0 ─┬─ 1 ── 2 ── 3
+    1        0       0         multiply(17, 23)          └─ 4
+    2        1       None      391
+    3        2       0         It is 391.
+    4        0       1         It is 381.
+
+Response 0's *loss tokens* are those of segments 1 and 3. Each field in `per_token` has a row for each loss token,
+response by response, and within one in the order of the segments: here 1, 3, 4.
+
+A response is a whole episode. It is the unit of reward, of advantage and of every per-sequence mean, however many
+branches it has. If the agent of response 0 had dropped its call from its history, segment 3 would have hung from a
+new child of segment 0, and nothing else would change. A preference pair is a root with two children, and a transcript
+is a chain.
+"""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+import msgspec
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Problem = Literal["timeout", "error"]
+
+
+class Prompt(msgspec.Struct, frozen=True):
+    """A row of the data."""
+
+    row: int
+    """The index over the files, in order."""
+    tokens: list[int]
+    """Rendered with the chat template and the generation prompt."""
+    text: str = ""
+    """The last user message, for showing to people."""
+    data_source: str = "default"
+    ground_truth: Any = None
+    """This and `extra_info` are packed: `tailrace.system.values.unpack` gives them as they were stored."""
+    extra_info: dict[str, Any] = {}
+    messages: list[dict[str, Any]] = []
+    """With `tools`, what `tokens` was rendered from."""
+    tools: list[Any] | None = None
+    responses: list[str] = []
+    """Responses that the data gives."""
+
+
+class Episode(msgspec.Struct):
+    """What happened in a response of several turns."""
+
+    turns: list[str] = []
+    """What the model itself wrote."""
+    calls: int = 0
+    errors: int = 0
+    timeouts: int = 0
+    """Of the calls."""
+    reward: float = 0.0
+    """The sum of the environment's."""
+    problem: Problem | None = None
+    """How the environment failed, if it did."""
+    provoked: bool = False
+    """Whether the environment hung or crashed in `step`, on what the model wrote."""
+
+
+class Response(msgspec.Struct, kw_only=True):
+    """What is known of a response as a whole. The source fills in the first part, and the reward stage the second."""
+
+    length: int = 0
+    """In tokens, with those of tools and the environment."""
+    truncated: bool = False
+    """Whether it was cut off at the token limit."""
+    versions: list[tuple[int, int]] = []
+    """The weights that sampled its loss tokens, as runs of (version, number of tokens)."""
+    episode: Episode | None = None
+    text: str = ""
+    spans: list[tuple[int | None, int]] = []
+    """The text as runs of (version, number of characters). What a tool or the environment wrote has no version."""
+    starts_in_thoughts: bool = False
+    """Whether the rendered prompt opened `<think>`, so that the text lacks that tag."""
+
+    reward: float | None = None
+    extras: dict[str, float] = {}
+    problem: Problem | None = None
+    """Why the scorer gave no score."""
+    imputed: bool = False
+    """Whether it has no score, and `reward.missing` gave it its reward."""
+
+    @property
+    def accuracy(self) -> float | None:
+        """As the scorer reports it, since a shaped reward can differ among responses that are all wrong."""
+        if self.reward is None or self.imputed:
+            return None
+        return self.extras.get("acc", self.extras.get("score", self.reward))
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    tokens: "Tensor"
+    """[n], with n at least 1."""
+    parent: int | None = None
+    """The index of an earlier segment, or None for a root. A root is in no loss: nothing predicts its first token."""
+    response: int | None = None
+    """The index of the response in whose loss it is."""
+
+
+@dataclass(eq=False)
+class Group:
+    """A stage reads only the parts that it needs. The supervisor, for one, never has the segments."""
+
+    prompt: Prompt
+    responses: list[Response] = field(default_factory=list)
+    segments: list[Segment] = field(default_factory=list)
+    per_token: dict[str, "Tensor"] = field(default_factory=dict)
+    """Such as `rollout_logprobs`. `run/stages.py` says which stage adds which."""
+
+    def add_segment(self, tokens: "Tensor", parent: int | None = None, response: int | None = None) -> int:
+        """Add a segment, and return its index."""
+        if not len(tokens) or (parent is None and response is not None):
+            raise ValueError("a segment needs a token, and one that is in a loss needs a parent")
+        self.segments.append(Segment(tokens, parent, response))
+        return len(self.segments) - 1
+
+    def path(self, segment: int) -> list[int]:
+        """Return the segments from the root down to this one."""
+        found = [segment]
+        while (parent := self.segments[found[-1]].parent) is not None:
+            found.append(parent)
+        return found[::-1]
+
+    def loss_segments(self) -> list[list[int]]:
+        """Return the segments of each response's loss. End to end, they give the order of the rows of `per_token`."""
+        found: list[list[int]] = [[] for _ in self.responses]
+        for index, segment in enumerate(self.segments):
+            if segment.response is not None:
+                found[segment.response].append(index)
+        return found
+
+    def loss_lengths(self) -> list[int]:
+        """Return each response's number of loss tokens, by which a field of `per_token` splits."""
+        return [sum(len(self.segments[index].tokens) for index in own) for own in self.loss_segments()]
+
+    def versions(self) -> list[int]:
+        """Return every version that sampled some of it."""
+        return [version for response in self.responses for version, _ in response.versions]
+
+    def has_signal(self) -> bool:
+        """Whether some responses are more right than others, or `reward.missing` has set one apart from the rest."""
+        if len({response.accuracy for response in self.responses} - {None}) > 1:
+            return True
+        scores = [each.reward for each in self.responses if each.reward is not None and not each.imputed]
+        imputed = [each.reward for each in self.responses if each.reward is not None and each.imputed]
+        return bool(scores) and any(not min(scores) <= reward <= max(scores) for reward in imputed)
