@@ -22,7 +22,6 @@ import torch
 from tailrace.config import load_settings
 from tailrace.config.settings import Settings
 from tailrace.device import ACCELERATORS
-from tailrace.observe.samples import Sample, SampleResponse
 from tailrace.queue.serving import allow_many_connections
 from tailrace.run.fleet.launcher import Machine
 from tailrace.run.messages import Done, Train
@@ -30,6 +29,7 @@ from tailrace.run.rows import Job, Leases, connect
 from tailrace.run.workers import storage
 from tailrace.run.workers.link import Link
 from tailrace.run.workers.weight_receiver import Receiver
+from tailrace.rundir.samples import Sample, SampleResponse
 from tailrace.system.child import Child
 
 sys.path.insert(0, str(Path(__file__).parents[1]))

@@ -59,6 +59,7 @@ def test_bad_input_is_refused_before_any_worker_starts(tailrace, tmp_path, monke
     assert not (tmp_path / "runs").exists()
 
 
+@pytest.mark.slow
 def test_eval_prints_the_metrics(tailrace):
     assert "data.val is not set" in tailrace("eval").stderr
     data = ["data.val=[good.jsonl, other.csv]", "data.prompt_key=[prompt, question]", "data.max_val_prompts=2"]

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from tailrace.data import Prompt
 from tailrace.errors import InputError
+from tailrace.group import Prompt
 
 FORMATS = ["parquet", "jsonl", "json", "csv", "tsv"]
 CHAT = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": 'Say "hi",\nplease'}]

@@ -3,9 +3,9 @@
 from contextlib import closing
 
 from tailrace.config import dump_settings, load_settings
-from tailrace.observe.samples import Sample, SampleResponse
 from tailrace.rundir.directory import RunDirectory
 from tailrace.rundir.ledger import Entry
+from tailrace.rundir.samples import Sample, SampleResponse
 
 HEALTHY = {
     "step_time_s": 1.0,

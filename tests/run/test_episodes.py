@@ -8,7 +8,7 @@ import pytest
 
 import tailrace
 from tailrace.config import load_settings
-from tailrace.observe.samples import Episode, Sample, SampleResponse
+from tailrace.group import Episode, Group, Prompt, Response
 from tailrace.run.workers.scoring import Scoring
 from tests import tiny
 from tests.run.harness import untimed
@@ -171,8 +171,6 @@ def test_a_base_model_stops_at_its_templates_end_of_turn_and_the_reward_reads_it
 
 def test_a_built_in_scorer_reads_only_what_the_model_said_last():
     settings, episode = load_settings("tools=a.py:f"), Episode(["<tool_call>", "I do not know."])
-    sample = Sample(
-        0, "default", "", "7", [SampleResponse("<tool_call> 7 I do not know.", 9, False, [], episode=episode)]
-    )
+    response = Response(text="<tool_call> 7 I do not know.", episode=episode)
     with (scoring := Scoring(settings))._pool:
-        assert scoring.submit(sample, {})[0].result(120).value == 0
+        assert scoring.submit(Group(Prompt(0, [], ground_truth="7"), [response]))[0].result(120).value == 0

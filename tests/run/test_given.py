@@ -2,9 +2,9 @@
 
 import pytest
 
-from tailrace.data import Prompt
 from tailrace.data.decoder import Decoder
 from tailrace.data.template import Template
+from tailrace.group import Prompt
 from tailrace.run.workers.given import GivenResponses
 from tests import tiny
 

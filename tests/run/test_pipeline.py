@@ -6,12 +6,12 @@ import pytest
 
 from tailrace.config import load_settings
 from tailrace.model.files import load_tokenizer
-from tailrace.observe.samples import Sample, SampleResponse
 from tailrace.queue import Server, StorageUnit
 from tailrace.run.pipeline import Pipeline
 from tailrace.run.prompts import open_prompts
 from tailrace.run.rows import PARTITION, Job, connect, read_rows, to_batch
 from tailrace.rundir.checkpoints import Manifest
+from tailrace.rundir.samples import Sample, SampleResponse
 
 
 @pytest.fixture

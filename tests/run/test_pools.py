@@ -18,7 +18,7 @@ from tailrace.run.fleet.placement import Placement
 from tailrace.run.fleet.pools import Pools, WorkerId
 from tailrace.run.fleet.reconciler import Reconciler, Replicas
 from tailrace.run.messages import Train
-from tailrace.run.plan import COMPUTING, Plan
+from tailrace.run.plan import Plan
 from tailrace.run.trainers import ShardedTrainers, Trainers
 
 NPU, VLLM = KINDS["npu"], "rollout.engine=vllm"
@@ -85,7 +85,7 @@ def test_scaling_moves_nobody_and_never_changes_the_kind(available, width, sizes
         assert len(set(layout(pools)["trainer"])) == 2 * replicas
         assert len(layout(pools)["rollout"]) == width * engines
         assert all(
-            place.bundle.kind == (NPU if worker_id.role in COMPUTING else CPU)
+            place.bundle.kind == (NPU if worker_id.role not in ("reward", "storage") else CPU)
             for worker_id, place in pools.places.items()
         )
 

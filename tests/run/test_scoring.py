@@ -4,10 +4,12 @@ import os
 from concurrent.futures import Future
 
 import pytest
+from msgspec.structs import replace
 
 from tailrace import InputError, rewards
 from tailrace.config import load_settings
-from tailrace.observe.samples import Episode, Sample, SampleResponse, step_metrics
+from tailrace.group import Episode, Group, Prompt, Response
+from tailrace.observe.metrics import step_metrics
 from tailrace.rewards import Score
 from tailrace.rewards.messages import CRASHED, TIMED_OUT
 from tailrace.run.workers.reward import Rewards
@@ -18,8 +20,10 @@ RIGHT, WRONG = Score(1, {"score": 1, "acc": 1}), Score(-1, {"score": -1, "acc": 
 
 
 def group(*texts, tokens=1, episode=None, **fields):
-    responses = [SampleResponse(text, tokens, False, [(0, tokens)], episode=episode) for text in texts]
-    return Sample(0, "default", "", "12", responses, **fields)
+    responses = [
+        Response(text=text, length=tokens, versions=[(0, tokens)], episode=episode, **fields) for text in texts
+    ]
+    return Group(Prompt(0, [], ground_truth="12"), responses)
 
 
 def given(judge, *scores, sample=None):
@@ -36,9 +40,9 @@ def rewards_of(sample):
 
 def scored(sample, row=None, **reward):
     settings = load_settings({"reward": reward})
-    scoring = Scoring(settings)
+    scoring, sample.prompt = Scoring(settings), replace(sample.prompt, extra_info=row or {})
     with scoring._pool:
-        Rewards(settings).give(sample, scoring.submit(sample, row or {}))
+        Rewards(settings).give(sample, scoring.submit(sample))
     return sample
 
 
@@ -111,7 +115,7 @@ def test_only_an_environment_that_the_response_brought_down_gives_the_lowest_sco
     ]
     for response, episode in zip(sample.responses, episodes, strict=True):
         response.episode = episode
-    Rewards(settings).give(sample, Scoring(settings).submit(sample, {}))
+    Rewards(settings).give(sample, Scoring(settings).submit(sample))
     assert rewards_of(sample) == [2, 1, 1, None]
 
 

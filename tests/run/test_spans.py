@@ -6,9 +6,9 @@ from os.path import commonprefix
 
 import pytest
 
-from tailrace.data import Prompt
 from tailrace.data.decoder import Decoder
 from tailrace.engine.interface import Response
+from tailrace.group import Prompt
 from tailrace.run.workers.generated import Generated
 from tests import tiny
 
@@ -26,7 +26,7 @@ def group(decode, tokens, versions, prompt=(9,), **more):
 def test_each_character_has_the_version_that_completed_it():
     tokenizer = tiny.byte_tokenizer()
     tokens, versions = [*tokenizer.encode("aé[t]€"), 0], [1, 1, 2, None, None, None, 2, 3, 3, 4]
-    (shown,) = group(Decoder(tokenizer, STOPS), tokens, versions).sample.responses
+    (shown,) = group(Decoder(tokenizer, STOPS), tokens, versions).group.responses
     assert (shown.text, shown.spans) == ("aé[t]€", [(1, 1), (2, 1), (None, 3), (3, 1)])
     assert shown.versions == [(1, 2), (2, 2), (3, 2), (4, 1)]
 
@@ -51,7 +51,7 @@ def test_the_spans_of_any_tokens_cover_the_text(kind):
     decode = Decoder(tokenizer, STOPS)
     for _ in range(200):
         tokens = draw.choices(range(len(tokenizer) + 20), k=30)
-        (shown,) = group(decode, tokens, sorted(draw.choices(range(9), k=30))).sample.responses
+        (shown,) = group(decode, tokens, sorted(draw.choices(range(9), k=30))).group.responses
         assert sum(length for _, length in shown.spans) == len(shown.text)
 
 
@@ -67,7 +67,7 @@ def test_a_response_of_many_turns_is_decoded_when_asked_for_and_in_linear_time()
     tokens = tokenizer.encode("é€ text" * 3200)
     generated = group(Counting(tokenizer, STOPS), tokens, ([1] * 320 + [None] * 320) * 50)
     assert len(tokens) == 32_000 and not decoded
-    assert generated.fields()["sample"].responses[0].spans == [(1, 224), (None, 224)] * 50
+    assert generated.group.responses[0].spans == [(1, 224), (None, 224)] * 50
     assert sum(decoded) <= 4 * len(tokens)
 
 
@@ -89,7 +89,7 @@ def test_only_stop_and_padding_tokens_are_left_out():
 def test_a_sample_says_whether_the_prompt_opened_the_thoughts(prompt, prefill, thinking):
     tokenizer = tiny.byte_tokenizer()
     generated = group(Decoder(tokenizer, STOPS), [9], [0], tokenizer.encode(prompt), prefill=prefill)
-    assert generated.sample.starts_in_thoughts == thinking
+    assert generated.group.responses[0].starts_in_thoughts == thinking
 
 
 def test_one_thread_decodes_while_another_encodes():

@@ -9,8 +9,8 @@ import torch
 
 import tailrace
 from tailrace.config import load_settings
-from tailrace.observe.samples import Sample, SampleResponse
-from tailrace.run.rows import Row
+from tailrace.group import Prompt, Response
+from tailrace.run.rows import Job, Row
 from tailrace.run.workers import trainer
 from tests import tiny
 from tests.run.harness import untimed
@@ -102,9 +102,10 @@ def test_a_slow_group_can_be_dropped_instead(run):
 
 
 def test_the_trainer_checks_staleness_again():
-    sample = Sample(7, "", "", "", [SampleResponse("", 2, False, [(3, 1), (4, 1)], 1.0)])
+    fields = {"job": Job(1, "", 3, Prompt(7, [1])), "scores": [Response(versions=[(3, 1), (4, 1)], reward=1.0)]}
+    row = Row(None, {name: msgspec.json.encode(value) for name, value in fields.items()})
     with pytest.raises(tailrace.RunError, match="row 7 has tokens of version 3"):
-        trainer._group(Row(None, {"scored": msgspec.json.encode(sample)}), 6, load_settings())
+        trainer._group(row, 6, load_settings())
 
 
 def test_weights_reach_unfinished_responses_on_two_workers(run):

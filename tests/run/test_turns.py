@@ -7,9 +7,9 @@ from queue import SimpleQueue
 import pytest
 
 from tailrace.config import load_settings
-from tailrace.data import Prompt
 from tailrace.data.template import Template
 from tailrace.engine.interface import Request
+from tailrace.group import Prompt
 from tailrace.run.workers.episodes import Episodes
 from tests import tiny
 

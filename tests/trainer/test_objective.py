@@ -9,9 +9,9 @@ import torch
 from tailrace import InputError
 from tailrace.config import load_settings
 from tailrace.config.settings import PRESETS, AlgorithmSettings
-from tailrace.run.rows import teacher_fields
+from tailrace.run.stages import roles
 from tailrace.trainer.batches import hand_out, responses_of
-from tailrace.trainer.teacher import Teacher
+from tailrace.trainer.frozen import FrozenModel
 from tests import tiny
 from tests.comm.common import found, together
 from tests.trainer import plain
@@ -49,11 +49,11 @@ def annotated(groups, settings, reference, teacher):
     """With what the reference and teacher workers would add."""
     for group in groups:
         if settings.has_reference:
-            hand_out(group.responses, "reference", *Teacher(tiny.ours(reference), settings, 64).score(group))
+            hand_out(group.responses, "reference", *FrozenModel(tiny.ours(reference), settings, 64).score(group))
         if settings.distill.teacher:
             top_k = settings.distill.top_k * settings.distill.uses_top_k
-            scores = Teacher(tiny.ours(teacher), settings, 64).score(group, top_k)
-            for name, values in zip(teacher_fields(settings), scores, strict=True):
+            scores = FrozenModel(tiny.ours(teacher), settings, 64).score(group, top_k)
+            for name, values in zip(roles(settings)["teacher"].adds, scores, strict=True):
                 hand_out(group.responses, name, values)
     return groups
 

@@ -17,7 +17,7 @@ from tailrace.config.conflicts import training_conflicts
 from tailrace.device import KINDS
 from tailrace.engine.vllm import options
 from tailrace.run.fleet.pools import Pools, WorkerId
-from tailrace.run.plan import role_sizes
+from tailrace.run.stages import roles
 from tailrace.verl import convert
 from tailrace.verl.keys import DEFAULTS, RENAMED
 
@@ -318,7 +318,7 @@ def test_a_secret_goes_into_the_yaml_and_not_into_the_notes(from_verl, path):
 def test_a_colocated_launch_puts_a_trainer_and_an_engine_on_each_device():
     resolved = load(convert(words(NODES + VLLM + "R.tensor_model_parallel_size=4")))
     pools = Pools(resolved, KINDS["cuda"], None)
-    pools.arrange([WorkerId(role, rank) for role, size in role_sizes(resolved).items() for rank in range(size)])
+    pools.arrange([WorkerId(role, rank) for role, row in roles(resolved).items() for rank in range(row.workers)])
     for role in ("trainer", "rollout"):
         used = [device for post, place in pools.places.items() if post.role == role for device in place.devices]
         assert sorted(used) == list(range(16))

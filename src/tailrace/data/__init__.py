@@ -1,6 +1,6 @@
 """Prompt files in, tokenised prompts out: locations -> files -> layout -> template -> prompts -> stream."""
 
-from tailrace.data.prompts import Prompt, PromptSet
+from tailrace.data.prompts import PromptSet
 from tailrace.data.stream import Position, PromptStream
 
-__all__ = ["Position", "Prompt", "PromptSet", "PromptStream"]
+__all__ = ["Position", "PromptSet", "PromptStream"]

@@ -15,25 +15,13 @@ from tailrace.data.files import File
 from tailrace.data.layout import ANSWER, Example, Layout, listed, source_name
 from tailrace.data.length import far_too_long, most_characters
 from tailrace.data.locations import locate
-from tailrace.data.messages import Message
 from tailrace.data.template import Template
 from tailrace.errors import InputError
+from tailrace.group import Prompt
 
 CHECK_ALL_ROWS = 100_000  # up to this many rows are all checked at the start
 CHECK_FIRST_ROWS = 1_000  # with more, only this many of each file
 FIT_ROWS = 10_000  # the most rows that are tokenised in search of one that fits
-
-
-class Prompt(msgspec.Struct, frozen=True):
-    row: int  # the index over the files, in order
-    tokens: list[int]  # rendered with the chat template and the generation prompt
-    text: str  # the last user message, for showing to people
-    data_source: str
-    ground_truth: Any  # these two are packed: `tailrace.system.values.unpack` gives them as they were stored
-    extra_info: dict[str, Any]
-    messages: list[Message] = []  # these two are what `tokens` was rendered from
-    tools: list[Any] | None = None
-    responses: list[str] = []  # answers that the data gives
 
 
 class PromptSet:

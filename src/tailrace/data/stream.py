@@ -4,7 +4,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from tailrace.data.prompts import Prompt, PromptSet
+from tailrace.data.prompts import PromptSet
+from tailrace.group import Prompt
 
 
 class Position(msgspec.Struct, frozen=True):

@@ -5,7 +5,7 @@ from statistics import fmean
 
 import msgspec
 
-from tailrace.observe.samples import Metrics
+from tailrace.observe.metrics import Metrics
 
 MOST_POINTS = 1000
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from tailrace.observe.samples import Sample, SampleResponse
+from tailrace.rundir.samples import Sample, SampleResponse
 from tailrace.system.disk import read_lines
 
 MOST_BYTES = 4 << 20

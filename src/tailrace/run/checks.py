@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from tailrace.config.settings import Settings
-from tailrace.data import Prompt, PromptSet
+from tailrace.data import PromptSet
 from tailrace.engine.builtin.engine import check_fit
 from tailrace.engine.vllm.options import check_vllm
 from tailrace.errors import InputError
+from tailrace.group import Prompt
 from tailrace.model.files import fetch_model, load_tokenizer, on_hub, stop_tokens
 from tailrace.model.lora import check_adapters
 from tailrace.model.network import layer_windows, meta_model

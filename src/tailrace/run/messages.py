@@ -4,8 +4,9 @@ from typing import Literal
 
 import msgspec
 
-from tailrace.observe.samples import Metrics, Sample
+from tailrace.observe.metrics import Metrics
 from tailrace.observe.timeline import Work
+from tailrace.rundir.samples import Sample
 
 
 class Message(msgspec.Struct, tag=True, frozen=True):

@@ -8,14 +8,16 @@ from collections.abc import Callable
 from functools import partial
 
 from tailrace.config.settings import Settings
-from tailrace.data import Prompt, PromptSet, PromptStream
+from tailrace.data import PromptSet, PromptStream
 from tailrace.errors import InputError, RunError
-from tailrace.observe.samples import Sample
+from tailrace.group import Group, Prompt, Response
 from tailrace.queue import BatchMeta, Client, RowGone, RowLost, Server
 from tailrace.run.admission import Admission
-from tailrace.run.rows import PARTITION, Job, Row, read_rows, read_rows_patiently, to_batch, token_fields
+from tailrace.run.rows import PARTITION, Job, Row, read_rows, read_rows_patiently, select, to_batch, with_text
+from tailrace.run.stages import JOB, RESPONSES, SCORES, roles
 from tailrace.rundir.checkpoints import Manifest
 from tailrace.rundir.ledger import Entry, Ledger, Outcome
+from tailrace.rundir.samples import Sample
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +60,7 @@ class Pipeline:
                 self.ledger[self.ledger.admit(row, epoch)].outcome = "filtered"
         self._prompts: dict[int, Prompt] = {}  # of every group that is under way, ready or being trained on
         self._rows: dict[int, int] = {}  # their rows in the queue; one that has none yet is waiting for storage
-        self._ready: dict[int, Sample] = {}
+        self._ready: dict[int, Group] = {}
         self._in_step: list[int] = []
         self._problems: Counter[str] = Counter()
         self._warned: set[str] = set()
@@ -89,7 +91,7 @@ class Pipeline:
 
     def watch(self, post: Callable[[Callable[[], None]], None]) -> None:
         """From a thread, post an event for each group that has all its fields."""
-        complete = ["job", "scored", *token_fields(self._settings)]
+        complete = roles(self._settings)["trainer"].needs
 
         def fail(error: Exception) -> None:
             raise RunError(f"the sample queue failed: {error}") from error
@@ -110,7 +112,7 @@ class Pipeline:
             while True:
                 try:
                     meta = self._client.get_meta(complete, 256, PARTITION, task_name="judge", min_size=1)
-                    deliver(meta.select_fields(["job", "scored"]))
+                    deliver(meta.select_fields([JOB, SCORES]))
                 except TimeoutError:
                     continue  # the monitor keeps the deadline for this wait
                 except Exception as error:  # also how the thread ends, once the run has closed the client
@@ -137,7 +139,7 @@ class Pipeline:
                 self._warned.add(key)
                 log.warning("skipping %s; %s counts them", _SKIPPED[key], key)
 
-    def take_step(self) -> dict[int, Sample]:
+    def take_step(self) -> dict[int, Group]:
         """The next step's groups, by their rows in the queue; or none, if it has to wait."""
         for group in self.admission.expire():
             self._discard(group, "stale")
@@ -169,13 +171,21 @@ class Pipeline:
         """Read the first few of the step's groups, with their text. Returns None for as long as storage is silent."""
         rows = [self._rows[group] for group in self._in_step[: self._settings.train.log_groups]]
         try:
-            found = read_rows(self._client, BatchMeta(rows, [PARTITION] * len(rows), {"sample": {}})) if rows else []
+            found = read_rows(self._client, select(rows, [RESPONSES])) if rows else []
         except RowLost:  # since the trainers read them
             return []
         except ConnectionError:
             return None
         pairs = zip(self._in_step, found, strict=False)
-        return [self._ready[group].with_text_of(row.decode("sample", Sample)) for group, row in pairs]
+        return [
+            Sample.of(
+                Group(
+                    self._ready[group].prompt,
+                    list(map(with_text, self._ready[group].responses, row.decode(RESPONSES, list[Response]))),
+                )
+            )
+            for group, row in pairs
+        ]
 
     def commit(self) -> tuple[list[Entry], dict[str, int]]:
         """The step is applied: clear its rows, and return the ledger's new lines and the step's counts."""
@@ -195,7 +205,7 @@ class Pipeline:
         return {"job": Job(group, f"{self._settings.seed}/{epoch}/{prompt.row}", self.admission.version, prompt)}
 
     def _judge(self, row: Row) -> None:
-        group, sample = row.decode("job", Job).group, row.decode("scored", Sample)
+        group, sample = row.job().group, row.group()
         if self._rows.get(group) != row.meta.global_indexes[0]:  # it has been issued again since
             return
         entry = self.ledger[group]

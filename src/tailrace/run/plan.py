@@ -2,18 +2,15 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tailrace.config.settings import Settings
+from tailrace.group import Prompt
 from tailrace.run.model_stamp import ModelStamp
+from tailrace.run.stages import roles
 from tailrace.usercode.snapshot import Snapshot
 
-if TYPE_CHECKING:
-    from tailrace.data import Prompt
-
 TRAINERS, WEIGHTS = "trainers", "weights"  # their names at the coordinator
-COMPUTING = ("trainer", "rollout", "validator", "teacher", "reference")  # the roles that run a model
-_READERS = {"model.path": COMPUTING, "distill.teacher": ("teacher", "validator")}
 
 
 @dataclass(frozen=True)
@@ -29,7 +26,7 @@ class Plan:
     """What the folders of the other models held when the run started."""
     code: Snapshot = field(default_factory=Snapshot)
     """The user's Python files as they were then."""
-    val_prompts: tuple["Prompt", ...] = ()
+    val_prompts: tuple[Prompt, ...] = ()
     fingerprints: dict[str, str] = field(default_factory=dict)
     """A hash of the code, data or teachers that each setting pointed to then, by the setting's key."""
     mark: Path | None = None
@@ -44,6 +41,7 @@ class Plan:
     """A trainer's rank among those that hold the same weights. None is used twice."""
     replicas: int = 1
     """How many found that group. The rest join it."""
+    role: str = ""
     name: str = ""
     """Of this worker, as the holder of leases. None is used twice."""
     sharers: int = 1
@@ -53,26 +51,13 @@ class Plan:
         """Leaves out what such a worker has no use for, and the code, which has to reach it before the rest."""
         return replace(
             self,
+            role=role,
             code=Snapshot(),
             val_prompts=self.val_prompts if role == "validator" else (),
-            model_stamps=tuple(stamp for stamp in self.model_stamps if role in _READERS[stamp.key]),
+            model_stamps=tuple(stamp for stamp in self.model_stamps if stamp.key in roles(self.settings)[role].models),
         )
 
     def check_models(self) -> None:
         """Raises `InputError` if a model's folder no longer holds what it did when the run started."""
         for stamp in self.model_stamps:
             stamp.check()
-
-
-def role_sizes(settings: Settings) -> dict[str, int]:
-    """How many workers of each role a run begins with."""
-    return {
-        "trainer": settings.train.workers,
-        "rollout": settings.rollout.workers,
-        "reward": 1,
-        "storage": 1,
-        "validator": int(bool(settings.data.val)),
-        "teacher": len(settings.distill.teachers) * settings.distill.workers,
-        # With adapters the trainers have the reference already: it is their model with those switched off.
-        "reference": int(settings.has_reference and not settings.lora.rank),
-    }

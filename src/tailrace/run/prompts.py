@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from tailrace.config.settings import Settings
-from tailrace.data import Prompt, PromptSet
+from tailrace.data import PromptSet
 from tailrace.data.template import Template
 from tailrace.errors import InputError
+from tailrace.group import Prompt
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from tailrace.data import PromptSet
 from tailrace.device import CPU
 from tailrace.errors import RunError
 from tailrace.observe.diagnosis import diagnose
-from tailrace.observe.samples import Metrics
+from tailrace.observe.metrics import Metrics
 from tailrace.observe.terminal import TerminalView
 from tailrace.observe.timeline import Timeline
 from tailrace.queue import Server

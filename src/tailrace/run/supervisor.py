@@ -9,7 +9,8 @@ from typing import NoReturn, TypeVar
 import msgspec
 
 from tailrace.errors import Diverged, InputError, RunError
-from tailrace.observe.samples import Sample, step_metrics
+from tailrace.group import Group
+from tailrace.observe.metrics import step_metrics
 from tailrace.observe.terminal import TerminalView
 from tailrace.run.balance import Balance
 from tailrace.run.fleet.monitor import Stalled, WorkerMonitor
@@ -103,7 +104,7 @@ class Supervisor:
                 raise
             self._error = self._failure or error
 
-    def _take_step(self, groups: dict[int, Sample]) -> None:
+    def _take_step(self, groups: dict[int, Group]) -> None:
         if not self._train(groups):
             return
         settings, step = self._settings, self._step
@@ -188,12 +189,12 @@ class Supervisor:
         self._saver.export(self._step)
         self._until("validation", lambda: not self._validation.pending or self._stopping or None)
 
-    def _next_groups(self) -> dict[int, Sample] | None:
+    def _next_groups(self) -> dict[int, Group] | None:
         if self._pipeline.finished or self._stopping or self._needs_reconciling:
             return {}
         return self._pipeline.take_step() or None
 
-    def _train(self, groups: dict[int, Sample]) -> bool:
+    def _train(self, groups: dict[int, Group]) -> bool:
         """Return whether the step was taken."""
         step, samples = self._step, list(groups.values())
         lr = learning_rate(self._settings, step, self._last_step)

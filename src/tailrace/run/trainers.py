@@ -6,7 +6,7 @@ from itertools import count
 from typing import Any
 
 from tailrace.errors import Diverged
-from tailrace.observe.samples import Metrics
+from tailrace.observe.metrics import Metrics
 from tailrace.run.fleet.monitor import Worker, WorkerMonitor
 from tailrace.run.fleet.pools import WorkerId
 from tailrace.run.messages import JOINING, AddReplicas, Checksum, Command, Done, Publish, Train

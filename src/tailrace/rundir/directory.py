@@ -17,13 +17,14 @@ from tailrace.config import dump_settings, load_settings, public_settings
 from tailrace.config.settings import Settings
 from tailrace.errors import InputError
 from tailrace.observe.loggers import Loggers
-from tailrace.observe.samples import Metrics, Sample
+from tailrace.observe.metrics import Metrics
 from tailrace.observe.timeline import Change, Timeline
 from tailrace.rundir.checkpoints import Checkpoints, Manifest
 from tailrace.rundir.control import Control
 from tailrace.rundir.export import ExportFolder
 from tailrace.rundir.ledger import Entry
 from tailrace.rundir.resuming import SettingChange
+from tailrace.rundir.samples import Sample
 from tailrace.system.disk import (
     PATIENCE_S,
     Patience,

@@ -8,11 +8,12 @@ from typing import NamedTuple, Protocol
 from tailrace.config.settings import Settings
 from tailrace.device import Kind, process_environment
 from tailrace.run.fleet.pools import Bundle, Place, WorkerId
-from tailrace.run.plan import Plan, role_sizes
+from tailrace.run.plan import Plan
+from tailrace.run.stages import roles
 from tailrace.run.workers.link import Link, serve
 from tailrace.system.child import NO_PROGRESS_BARS
 
-ROLES = {role: f"tailrace.run.workers.{role}" for role in role_sizes(Settings())}
+MODULES = {name: f"tailrace.run.workers.{role.module}" for name, role in roles(Settings()).items()}
 
 
 class Machine(NamedTuple):
@@ -60,7 +61,7 @@ def work(worker_id: WorkerId, name: str, plan: Callable[[], Plan], connection: C
 
     def loop(link: Link) -> None:
         own = plan()
-        role = importlib.import_module(ROLES[worker_id.role])
+        role = importlib.import_module(MODULES[worker_id.role])
         own.check_models()
         role.work(own, worker_id.rank, link)
 

@@ -25,7 +25,8 @@ from tailrace.run.fleet.launcher import Machine, Process
 from tailrace.run.fleet.placement import Placement
 from tailrace.run.fleet.pools import WorkerId
 from tailrace.run.messages import Command, Done, Failed, Notice, Report, SetThreads, Status, Stop, Validated
-from tailrace.run.plan import COMPUTING, Plan
+from tailrace.run.plan import Plan
+from tailrace.run.stages import roles
 from tailrace.system.child import limit_waits
 from tailrace.tools.pool import CLOSE_DEADLINE_S
 
@@ -132,7 +133,7 @@ class WorkerMonitor:
         # The queue has a thread for each worker, and one that waits for the GIL wakes at this interval to ask for it.
         # At Python's 5 ms, some hundreds that wait at once leave no time for the thread that has it.
         sys.setswitchinterval(max(self._switch_s, len(self.workers) * 2e-4))
-        if worker.role in COMPUTING:
+        if roles(self._settings)[worker.role].models:
             self._computing[worker.machine].append(worker)
             self._unsettled.update(self._computing)
         # A write that is cut short takes this long, and so does the next, which fails.
@@ -163,7 +164,7 @@ class WorkerMonitor:
         self._sizes[worker.role] -= 1
         self._idle[worker.role] -= worker.status.idle
         self._mark(worker, "ended")
-        if worker.role in COMPUTING:
+        if roles(self._settings)[worker.role].models:
             self._computing[worker.machine].remove(worker)
             self._unsettled.update(self._computing)
         ending = worker.process.kill()

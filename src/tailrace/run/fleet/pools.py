@@ -13,9 +13,7 @@ from typing import NamedTuple
 from tailrace.config.settings import Settings
 from tailrace.device import CPU, Kind
 from tailrace.errors import InputError
-from tailrace.run.plan import COMPUTING
-
-_GUESTS = ("validator", "reference")
+from tailrace.run.stages import roles
 
 
 class WorkerId(NamedTuple):
@@ -45,7 +43,7 @@ class Pools:
         """`available` is None where there is no telling how many devices could be had."""
         self.places: dict[WorkerId, Place] = {}
         self._load: Counter[int] = Counter()
-        self._settings, self._kind = settings, kind
+        self._settings, self._kind, self._roles = settings, kind, roles(settings)
         self._limit = min(filter(None, (settings.devices, available)), default=None)
 
     @property
@@ -85,15 +83,12 @@ class Pools:
         self.places, self._load = places, Counter(device for place in places.values() for device in place.devices)
 
     def _width(self, worker_id: WorkerId) -> int:
-        given = worker_id.role == "rollout" and self._settings.distill.response_key is not None  # it has no engine
-        if self._kind == CPU or worker_id.role not in COMPUTING or given:
-            return 0
-        return self._settings.rollout.tensor_parallel if worker_id.role in ("rollout", "validator") else 1
+        return 0 if self._kind == CPU else self._roles[worker_id.role].devices
 
     def _precedence(self, worker_id: WorkerId) -> tuple[object, ...]:
         """The widest first, while whole bundles are to be had. Of one width, the roles take turns."""
         return (
-            worker_id.role in _GUESTS,
+            self._roles[worker_id.role].guest,
             -self._width(worker_id),
             worker_id.rank,
             worker_id.role != "trainer",
@@ -104,7 +99,8 @@ class Pools:
         width, devices = self._width(worker_id), tuple[int, ...]()
         if width:
             taken = {device for place in places.values() for device in place.bundle.devices}
-            if self._limit is None and worker_id.role in _GUESTS and self._shared(worker_id, places, places.values()):
+            guest = self._roles[worker_id.role].guest
+            if self._limit is None and guest and self._shared(worker_id, places, places.values()):
                 return None
             if self._limit is not None and len(taken) + width > self._limit:
                 return None
@@ -117,9 +113,9 @@ class Pools:
         """The least used devices. Workers of one role are busy at the same time, and a trainer needs most memory."""
         width, load, barred = self._width(worker_id), Counter[int](), set[int]()
         for other, place in places.items():
-            weight = (
-                5 if other.role == worker_id.role else 1 if other.role in _GUESTS else 3 + (other.role == "trainer")
-            )
+            weight = 1 if self._roles[other.role].guest else 4 if other.role == "trainer" else 3
+            if other.role == worker_id.role:
+                weight = 5
             load.update(dict.fromkeys(place.devices, weight))
             if worker_id.role == other.role == "trainer" and self._settings.train.shards > 1:
                 barred.update(place.devices)  # NCCL and HCCL refuse two ranks on one device

@@ -12,7 +12,8 @@ from tailrace.run.fleet.placement import Placement
 from tailrace.run.fleet.pools import WorkerId
 from tailrace.run.messages import DRAINED, Drain
 from tailrace.run.pipeline import Pipeline
-from tailrace.run.plan import Plan, role_sizes
+from tailrace.run.plan import Plan
+from tailrace.run.stages import roles
 from tailrace.run.trainers import Trainers
 from tailrace.run.validation import Validation
 from tailrace.rundir.control import ScaleReply
@@ -33,7 +34,7 @@ class Replicas:
 
     @classmethod
     def of(cls, settings: Settings) -> "Replicas":
-        return cls(role_sizes(settings), settings.max_restarts)
+        return cls({name: role.workers for name, role in roles(settings).items()}, settings.max_restarts)
 
     def all(self) -> list[WorkerId]:
         return [WorkerId(role, rank) for role, size in self.sizes.items() for rank in range(size)]

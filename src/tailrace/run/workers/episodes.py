@@ -12,11 +12,10 @@ from itertools import count, takewhile
 from typing import Any
 
 from tailrace.config.settings import Settings
-from tailrace.data import Prompt
 from tailrace.data.decoder import TAIL_TOKENS, Decoder
 from tailrace.data.layout import Message
 from tailrace.engine.interface import Request, Response, RolloutEngine
-from tailrace.observe.samples import Episode
+from tailrace.group import Episode, Prompt
 from tailrace.rewards.thoughts import StartsInThoughts, after_thoughts, opens_thoughts
 from tailrace.run.prompts import open_template
 from tailrace.run.workers.replies import Event, Replies

@@ -8,10 +8,10 @@ from typing import TypeVar
 
 import torch
 
-from tailrace.data import Prompt
+from tailrace import group as record
 from tailrace.data.decoder import Decoder
 from tailrace.engine.interface import Response
-from tailrace.observe.samples import Episode, Sample, SampleResponse
+from tailrace.group import Episode, Group, Prompt
 from tailrace.rewards.thoughts import opens_thoughts
 
 Value = TypeVar("Value")
@@ -29,29 +29,23 @@ class Generated:
     """The start of the assistant's message, if the responses continue one."""
 
     @cached_property
-    def sample(self) -> Sample:
-        shown = [_shown(response, self.decode) for response in self.responses]
-        for response, episode in zip(shown, self.episodes, strict=False):
-            response.episode = episode
-        source = self.source
-        thinking = opens_thoughts(self.decode.tail(source.tokens), self.prefill)
-        return Sample(
-            source.row, source.data_source, source.text, source.ground_truth, shown, starts_in_thoughts=thinking
-        )
-
-    def fields(self) -> dict[str, object]:
-        return {
-            "prompt": torch.tensor(self.prompt, dtype=torch.int32),
-            "tokens": torch.tensor(
-                [token for response in self.responses for token in response.tokens], dtype=torch.int32
-            ),
-            "loss_mask": torch.tensor([flag for response in self.responses for flag in response.loss_mask]),
-            "rollout_logprobs": torch.tensor([logprob for response in self.responses for logprob in response.logprobs]),
-            "sample": self.sample,
-        }
+    def group(self) -> Group:
+        group, thinking = Group(self.source), opens_thoughts(self.decode.tail(self.source.tokens), self.prefill)
+        root = group.add_segment(torch.tensor(self.prompt, dtype=torch.int32))
+        for index, response in enumerate(self.responses):
+            group.responses.append(_shown(response, self.decode, thinking))
+            parent, runs = root, _runs(response.loss_mask)
+            pieces = torch.tensor(response.tokens, dtype=torch.int32).split([length for _, length in runs])
+            for (sampled, _), tokens in zip(runs, pieces, strict=True):
+                parent = group.add_segment(tokens, parent, index if sampled else None)
+        for shown, episode in zip(group.responses, self.episodes, strict=False):
+            shown.episode = episode
+        logprobs = [logprob for response in self.responses for logprob in response.logprobs]
+        group.per_token["rollout_logprobs"] = torch.tensor(logprobs)
+        return group
 
 
-def _shown(response: Response, decode: Decoder) -> SampleResponse:
+def _shown(response: Response, decode: Decoder, thinking: bool) -> record.Response:
     """A character that takes several tokens has the version of the last of them."""
     text, versions = decode(response.tokens), iter(response.versions)
     runs = _runs(next(versions) if sampled else None for sampled in response.loss_mask)
@@ -61,7 +55,14 @@ def _shown(response: Response, decode: Decoder) -> SampleResponse:
         if end > written:
             spans.append((version, end - written))
             written = end
-    return SampleResponse(text, len(response.tokens), not response.stopped, _runs(response.versions), spans=spans)
+    return record.Response(
+        length=len(response.tokens),
+        truncated=not response.stopped,
+        versions=_runs(response.versions),
+        text=text,
+        spans=spans,
+        starts_in_thoughts=thinking,
+    )
 
 
 def _runs(values: Iterable[Value]) -> list[tuple[Value, int]]:

@@ -6,9 +6,9 @@ from itertools import count
 from typing import Generic, TypeVar
 
 from tailrace.config.settings import EvalSettings, RolloutSettings
-from tailrace.data import Prompt
 from tailrace.data.decoder import Decoder
 from tailrace.engine.interface import Request, Response
+from tailrace.group import Prompt
 from tailrace.model.files import load_tokenizer, stop_tokens
 from tailrace.run.plan import Plan
 from tailrace.run.prompts import open_template

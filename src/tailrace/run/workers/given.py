@@ -2,16 +2,18 @@
 
 from collections.abc import Collection
 
-from tailrace.data import Prompt
 from tailrace.data.decoder import Decoder
 from tailrace.data.template import Template
 from tailrace.engine.interface import Response
+from tailrace.group import Prompt
 from tailrace.model.files import load_tokenizer, stop_tokens
 from tailrace.rewards.thoughts import opens_thoughts
 from tailrace.run.plan import Plan
 from tailrace.run.prompts import open_template
-from tailrace.run.rows import Job, Leases, connect, route
+from tailrace.run.rows import connect, route, to_fields
+from tailrace.run.stages import roles
 from tailrace.run.workers.generated import Generated
+from tailrace.run.workers.leases import Leases
 from tailrace.run.workers.link import Link
 
 
@@ -65,11 +67,11 @@ def work(plan: Plan, rank: int, link: Link) -> None:
     template, decode = open_template(settings, tokenizer), Decoder(tokenizer, stops)
     given = GivenResponses(template, decode, stops, settings.rollout.max_response_tokens)
 
-    leases = Leases(connect(plan.queue_address), "rollout", ["job"], link.name)
+    leases = Leases(connect(plan.queue_address), plan.role, roles(settings)[plan.role].needs, link.name)
     link.doing("idle", "waiting for prompts")
-    for rows in leases.arrivals(lambda: 1, batches=1):  # one at a time, as nothing renews a lease meanwhile
+    for rows in leases.arrivals(lambda: 1, batches=1):
         for row in rows:
-            job = row.decode("job", Job)
+            job = row.job()
             group = given.group(job.prompt, job.min_version)
-            leases.finish(row, group.fields() | route(settings, job))
+            leases.finish(row, to_fields(group.group) | route(settings, job))
             link.progress += sum(len(response.tokens) for response in group.responses)

@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 from tailrace.device import choose_device, choose_dtype, set_device
 from tailrace.model.network import load_model, meta_model
 from tailrace.run.plan import Plan
-from tailrace.trainer.teacher import Teacher
+from tailrace.trainer.frozen import FrozenModel
 
 
 def take_device(plan: Plan) -> tuple[torch.device, torch.dtype]:
@@ -25,5 +25,5 @@ def load_for(plan: Plan, folder: Path) -> PreTrainedModel:
     return model
 
 
-def load_teacher(plan: Plan, folder: Path) -> Teacher:
-    return Teacher(load_for(plan, folder), plan.settings, meta_model(plan.model_folder).config.vocab_size)
+def load_frozen(plan: Plan, folder: Path) -> FrozenModel:
+    return FrozenModel(load_for(plan, folder), plan.settings, meta_model(plan.model_folder).config.vocab_size)

@@ -11,9 +11,11 @@ from tailrace.engine.interface import RolloutEngine
 from tailrace.model.files import weight_files
 from tailrace.run.messages import DRAINED
 from tailrace.run.plan import Plan
-from tailrace.run.rows import Job, Leases, Row, connect, route
+from tailrace.run.rows import Job, Row, connect, route, to_fields
+from tailrace.run.stages import roles
 from tailrace.run.workers import given, watchdog
 from tailrace.run.workers.generation import Generated, Generation
+from tailrace.run.workers.leases import Leases
 from tailrace.run.workers.link import Link
 from tailrace.run.workers.replies import Event
 from tailrace.run.workers.weight_receiver import Receiver
@@ -47,14 +49,14 @@ def work(plan: Plan, rank: int, link: Link) -> None:
         while True:
             row, job, generated = finished.get()
             with watchdog.watched():
-                leases.finish(row, generated.fields() | route(settings, job))
+                leases.finish(row, to_fields(generated.group) | route(settings, job))
             if link.draining:
                 wake()
 
     link.on_stop, link.on_drain = generation.close, wake
     following = receiver, engine, lambda swap: events.put(partial(take, swap)), link.use_granted_cores, sync_s
     threading.Thread(target=follow_weights, args=following, daemon=True).start()
-    leases = Leases(connect(plan.queue_address), "rollout", ["job"], link.name)
+    leases = Leases(connect(plan.queue_address), plan.role, roles(settings)[plan.role].needs, link.name)
     leases.deliver_to(events.put, rows_at_once, settings.max_staleness + 1)
     finished: SimpleQueue[_Finished] = SimpleQueue()
     threading.Thread(target=hand_in, daemon=True).start()
@@ -69,7 +71,7 @@ def work(plan: Plan, rank: int, link: Link) -> None:
                 wanted = f"version {early[0][1].min_version}" if early else "prompts"
                 link.doing("idle", f"waiting for {'tools' if generation.unfinished else wanted}")
             if isinstance(event := link.take(events), list):
-                early += [(row, row.decode("job", Job)) for row in event]
+                early += [(row, row.job()) for row in event]
             else:
                 event()
                 link.version = engine.version

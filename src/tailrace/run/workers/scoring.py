@@ -6,7 +6,7 @@ from typing import Any
 
 from tailrace.config import scrub
 from tailrace.config.settings import Settings
-from tailrace.observe.samples import Sample, SampleResponse
+from tailrace.group import Group, Response
 from tailrace.rewards import Case, Score, ScoringPool
 
 
@@ -23,18 +23,18 @@ class Scoring:
                 scrub=partial(scrub, settings=settings),
             )
 
-    def submit(self, sample: Sample, extra_info: dict[str, Any]) -> list[Future[Score]]:
-        return [self._submit(sample, response, extra_info) for response in sample.responses]
+    def submit(self, group: Group) -> list[Future[Score]]:
+        return [self._submit(group, response) for response in group.responses]
 
-    def _submit(self, sample: Sample, response: SampleResponse, extra_info: dict[str, Any]) -> Future[Score]:
+    def _submit(self, group: Group, response: Response) -> Future[Score]:
         episode, known = response.episode, Future[Score]()
         if episode and episode.problem:
             known.set_result(Score(None, problem=episode.problem, brought_down=episode.provoked))
         elif self._pool:
             # A built-in scorer reads the last number or box, which must be the model's own and not a tool's.
             text = episode.turns[-1] if episode and self._settings.scorer_is_built_in else response.text
-            details = _extra_info(extra_info, sample, response)
-            return self._pool.submit(Case(sample.data_source, text, sample.ground_truth, details))
+            details = _extra_info(group.prompt.extra_info, response)
+            return self._pool.submit(Case(group.prompt.data_source, text, group.prompt.ground_truth, details))
         elif episode and self._settings.rewarded:
             known.set_result(Score(episode.reward, {"acc": episode.reward}))
         else:
@@ -42,7 +42,7 @@ class Scoring:
         return known
 
 
-def _extra_info(row: dict[str, Any], sample: Sample, response: SampleResponse) -> dict[str, Any]:
+def _extra_info(row: dict[str, Any], response: Response) -> dict[str, Any]:
     """The row's own, with the keys that verl adds and with ours. A key of the row that ours hides becomes row/KEY."""
     episode = response.episode
     # verl counts the prompt, each turn of the model, and each reply between two of them.
@@ -50,8 +50,8 @@ def _extra_info(row: dict[str, Any], sample: Sample, response: SampleResponse) -
     verl = {"num_turns": num_turns, "rollout_reward_scores": {}, "turn_scores": [], "tool_rewards": []}
     ours: dict[str, Any] = {
         "truncated": response.truncated,
-        "response_tokens": response.tokens,
-        "starts_in_thoughts": sample.starts_in_thoughts,
+        "response_tokens": response.length,
+        "starts_in_thoughts": response.starts_in_thoughts,
     }
     if episode:
         ours |= {"turns": episode.turns, "tool_calls": episode.calls, "environment_reward": episode.reward}
@@ -59,7 +59,7 @@ def _extra_info(row: dict[str, Any], sample: Sample, response: SampleResponse) -
     return verl | hidden | row | ours
 
 
-def fill_in(sample: Sample, futures: list[Future[Score]]) -> None:
-    for response, future in zip(sample.responses, futures, strict=True):
+def fill_in(group: Group, futures: list[Future[Score]]) -> None:
+    for response, future in zip(group.responses, futures, strict=True):
         score = future.result()
         response.reward, response.extras, response.problem = score.value, score.extras, score.problem

@@ -12,18 +12,19 @@ from tailrace import comm
 from tailrace.comm.group import Ranks
 from tailrace.config.settings import Settings
 from tailrace.errors import InputError, RunError
+from tailrace.group import Group
 from tailrace.model.network import load_model
-from tailrace.observe.samples import Sample
-from tailrace.queue import BatchMeta, Client, RowLost
+from tailrace.queue import Client, RowLost
 from tailrace.run.messages import JOINING, AddReplicas, Checksum, Done, Export, Publish, Save, SaveForValidation, Train
 from tailrace.run.plan import TRAINERS, WEIGHTS, Plan
-from tailrace.run.rows import PARTITION, Row, as_group, connect, read_rows_patiently, token_fields
+from tailrace.run.rows import Row, connect, read_rows_patiently, select
+from tailrace.run.stages import roles
 from tailrace.run.workers import watchdog, writing
 from tailrace.run.workers.link import Link
 from tailrace.run.workers.models import take_device
 from tailrace.run.workers.replicas import checksum, sync_state
 from tailrace.system.resources import release_freed_memory
-from tailrace.trainer.batches import Group
+from tailrace.trainer.from_record import as_paths
 from tailrace.trainer.peers import Shards
 from tailrace.trainer.policy import Policy
 from tailrace.trainer.step import Trainer
@@ -130,7 +131,7 @@ def _train(trainer: Trainer, client: Client, command: Train, settings: Settings,
     shards, updates = trainer.policy.shards, trainer.updates
     if not (rows := _read(client, command.rows, settings, peers, shards)):
         return Done()
-    groups = [_group(row, command.step, settings) for row in rows]
+    groups = [as_paths(_group(row, command.step, settings)) for row in rows]
     try:
         return Done({**trainer.step(groups, command.lr, peers)})
     except InputError as error:  # of the user's own loss or advantage
@@ -142,9 +143,9 @@ def _train(trainer: Trainer, client: Client, command: Train, settings: Settings,
 
 def _read(client: Client, ids: list[int], settings: Settings, peers: comm.Group, shards: Shards) -> list[Row]:
     """Nothing, on every trainer, if storage has failed any of them."""
-    fields = ["prompt", "tokens", "loss_mask", "scored", *token_fields(settings)]
     try:
-        rows = read_rows_patiently(client, BatchMeta(ids, [PARTITION] * len(ids), {name: {} for name in fields}))
+        with watchdog.waiting_for_storage():
+            rows = read_rows_patiently(client, select(ids, roles(settings)["trainer"].needs))
     except RowLost:
         rows = []
     peers.all_reduce(failures := torch.tensor(int(not rows)))
@@ -158,7 +159,7 @@ def _whole_policy(plan: Plan) -> Policy:
 
 
 def _group(row: Row, step: int, settings: Settings) -> Group:
-    sample: Sample = row.decode("scored", Sample)
-    if (oldest := min(sample.versions())) < (allowed := step - 1 - settings.max_staleness):
-        raise RunError(f"row {sample.row} has tokens of version {oldest}, past the staleness bound of {allowed}")
-    return as_group(row.fields, sample, token_fields(settings))
+    group = row.group()
+    if (oldest := min(group.versions())) < (allowed := step - 1 - settings.max_staleness):
+        raise RunError(f"row {group.prompt.row} has tokens of version {oldest}, past the staleness bound of {allowed}")
+    return group

@@ -8,26 +8,27 @@ from safetensors.torch import load_file
 from transformers import PreTrainedModel
 
 from tailrace.config.settings import Settings
-from tailrace.data import Prompt
 from tailrace.engine.builtin.engine import Engine
+from tailrace.group import Group, Prompt
 from tailrace.model.weights import prepare_swap
-from tailrace.observe.samples import validation_metrics
+from tailrace.observe.metrics import validation_metrics
 from tailrace.run.messages import Validate, Validated
 from tailrace.run.plan import Plan
-from tailrace.run.rows import as_group
 from tailrace.run.workers.engines import load_policy
 from tailrace.run.workers.generation import Generated, Generation
 from tailrace.run.workers.link import Link
-from tailrace.run.workers.models import load_teacher
+from tailrace.run.workers.models import load_frozen
 from tailrace.run.workers.replies import Event
 from tailrace.run.workers.scoring import Scoring, fill_in
-from tailrace.trainer.teacher import Teacher
+from tailrace.rundir.samples import Sample
+from tailrace.trainer.from_record import as_paths
+from tailrace.trainer.frozen import FrozenModel
 
 
 def work(plan: Plan, rank: int, link: Link) -> None:
     settings, prompts = plan.settings, list(plan.val_prompts)
     events: SimpleQueue[Event] = SimpleQueue()
-    teachers = [load_teacher(plan, folder) for folder in plan.teachers]
+    teachers = [load_frozen(plan, folder) for folder in plan.teachers]
     # vLLM gives no whole distributions, so beside it the divergence needs a student of its own.
     apart = load_policy(plan) if teachers and settings.rollout.engine == "vllm" else None
     generation = Generation[int](plan, settings.eval, events.put)  # last, as its KV pool takes what memory is left
@@ -48,24 +49,23 @@ def work(plan: Plan, rank: int, link: Link) -> None:
                 prepare_swap(apart, {**load_file(command.file)})()
         link.version = command.version
         groups = _generate(generation, prompts, settings, events, link)
-        link.doing("scoring", f"scoring the answers of version {command.version}")
+        link.doing("scoring", f"scoring the responses of version {command.version}")
         # All at once: a pool that saw only the first response, and failed on it, would call the function broken.
-        samples = [group.sample for group in groups]
-        for sample, futures in [(s, scoring.submit(s, p.extra_info)) for s, p in zip(samples, prompts, strict=True)]:
+        for group, futures in [(group, scoring.submit(group)) for group in groups]:
             link.wait_for(futures)
-            fill_in(sample, futures)
+            fill_in(group, futures)
             link.progress += 1
         metrics = validation_metrics(
-            samples, rewarded=settings.rewarded, problems=problems if settings.eval.temperature else ()
+            groups, rewarded=settings.rewarded, problems=problems if settings.eval.temperature else ()
         )
         if teachers:
             metrics["val/kl"] = _divergence(student, teachers, groups, settings)
-        link.send(Validated(command.version, metrics, samples))
+        link.send(Validated(command.version, metrics, list(map(Sample.of, groups))))
 
 
 def _generate(
     generation: Generation[int], prompts: list[Prompt], settings: Settings, events: SimpleQueue[Event], link: Link
-) -> list[Generated]:
+) -> list[Group]:
     """Every version gets the same random draws, so that a change in the score is a change in the model."""
     groups: dict[int, Generated] = {}
     waiting = deque(enumerate(prompts))
@@ -79,15 +79,15 @@ def _generate(
         link.use_granted_cores()
         groups.update(generation.step())
         link.progress += 1
-    return [groups[index] for index in range(len(prompts))]
+    return [groups[index].group for index in range(len(prompts))]
 
 
 def _divergence(
-    student: PreTrainedModel, teachers: list[Teacher], groups: list[Generated], settings: Settings
+    student: PreTrainedModel, teachers: list[FrozenModel], groups: list[Group], settings: Settings
 ) -> float:
     """The mean over all sampled tokens, each against its own source's teacher."""
     total = 0.0
     for number, teacher in enumerate(teachers):
-        own = [group for group in groups if settings.distill.teacher_for(group.sample.data_source) == number]
-        total += teacher.divergence(student, [as_group(group.fields(), group.sample) for group in own])
-    return total / sum(len(response.logprobs) for group in groups for response in group.responses)
+        own = [group for group in groups if settings.distill.teacher_for(group.prompt.data_source) == number]
+        total += teacher.divergence(student, list(map(as_paths, own)))
+    return total / sum(sum(group.loss_lengths()) for group in groups)

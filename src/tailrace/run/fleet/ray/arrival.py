@@ -6,7 +6,8 @@ from pathlib import Path
 
 from tailrace.errors import InputError
 from tailrace.run.fleet.ray.shipping import unpack
-from tailrace.run.plan import COMPUTING, Plan
+from tailrace.run.plan import Plan
+from tailrace.run.stages import roles
 from tailrace.system.child import set_up
 from tailrace.usercode import naming
 from tailrace.usercode.snapshot import Snapshot
@@ -16,7 +17,7 @@ def arrive(role: str, node: str, code: Snapshot, pickled_plan: bytes) -> Plan:
     """The plan comes from the driver, through Ray. It can be read only once the user's modules are at hand."""
     set_up(unpack(code).install)
     plan: Plan = pickle.loads(pickled_plan)
-    return _with_files(plan, node) if role in COMPUTING else plan
+    return _with_files(plan, node) if roles(plan.settings)[role].models else plan
 
 
 def _with_files(plan: Plan, node: str) -> Plan:

@@ -5,7 +5,8 @@ import torch
 
 from tailrace.queue.client import Client
 from tailrace.queue.server import Server
-from tailrace.run.rows import PARTITION, Leases, read_rows, to_batch
+from tailrace.run.rows import PARTITION, read_rows, to_batch
+from tailrace.run.workers.leases import Leases
 
 
 @pytest.fixture

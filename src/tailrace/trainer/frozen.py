@@ -12,7 +12,7 @@ from tailrace.model.head import chunks
 from tailrace.trainer.batches import Group, Response, forward, micro_batches, responses_of
 
 
-class Teacher:
+class FrozenModel:
     def __init__(self, model: PreTrainedModel, settings: Settings, vocabulary: int) -> None:
         """`vocabulary` is the student's number of logits. Models that share a tokenizer often pad it differently."""
         self.model, self._vocabulary = model, vocabulary

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tailrace.config import load_settings
-from tailrace.trainer.teacher import Teacher
+from tailrace.trainer.frozen import FrozenModel
 from tests import tiny
 from tests.trainer import plain
 from tests.trainer.common import make_group, stale_groups
@@ -12,7 +12,7 @@ SETTINGS = load_settings("rollout.temperature=0.8", "train.micro_batch_tokens=20
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_scores_and_divergence_are_those_of_transformers(tiny_model, family):
-    group, teacher = stale_groups(tiny_model())[3], Teacher(tiny.ours(tiny_model(family, 1)), SETTINGS, 64)
+    group, teacher = stale_groups(tiny_model())[3], FrozenModel(tiny.ours(tiny_model(family, 1)), SETTINGS, 64)
     theirs, own = (
         plain.outputs(tiny.reference(f), [group], 0.8).values() for f in (tiny_model(), tiny_model(family, 1))
     )
@@ -28,7 +28,7 @@ def test_scores_and_divergence_are_those_of_transformers(tiny_model, family):
 
 @pytest.mark.parametrize("rows", [52, 80])
 def test_a_vocabulary_that_is_padded_differently(tiny_model, rows):
-    teacher = Teacher(tiny.ours(tiny_model(vocab_size=rows)), SETTINGS, 64)
+    teacher = FrozenModel(tiny.ours(tiny_model(vocab_size=rows)), SETTINGS, 64)
     logprobs, ids, buckets = teacher.score(make_group([1, 5], [[60, 7, 63]], [[0.0] * 3], [None]), 40)
     assert ids.max() < min(rows, 64) and logprobs.min() > -20
     torch.testing.assert_close(buckets.exp().sum(1), torch.ones(3))

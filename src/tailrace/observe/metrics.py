@@ -1,0 +1,124 @@
+"""The metrics that follow from a step's groups, or a validation's."""
+
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from math import comb
+from statistics import fmean, pstdev
+
+from tailrace.group import Episode, Group, Response
+
+Metrics = dict[str, int | float | None]
+
+_STEP_NAMES = ("mean", "std", "errors", "timeouts")
+_VALIDATION_NAMES = ("prompts", "missing", "truncated", "kl")
+
+
+def step_metrics(step: int, groups: Sequence[Group]) -> Metrics:
+    responses = [response for group in groups for response in group.responses]
+    rewards = [response.reward for response in responses if response.reward is not None]
+    lags = [(step - 1 - version, tokens) for response in responses for version, tokens in response.versions]
+    return {
+        **_beside("reward", _step_extras(responses), taken=_STEP_NAMES),
+        "reward/mean": fmean(rewards) if rewards else None,
+        "reward/std": pstdev(rewards) if rewards else None,
+        **_episodes([response.episode for response in responses if response.episode]),
+        "groups/no_signal": sum(not group.has_signal() for group in groups),
+        "response_length/mean": fmean(response.length for response in responses),
+        "response_length/truncated": fmean(response.truncated for response in responses),
+        "staleness/max": max(lag for lag, _ in lags),
+        "staleness/mean": fmean([lag for lag, _ in lags], [tokens for _, tokens in lags]),
+        "staleness/mixed_answers": sum(len(response.versions) > 1 for response in responses),
+    }
+
+
+def validation_metrics(groups: Sequence[Group], *, rewarded: bool = True, problems: Sequence[Hashable] = ()) -> Metrics:
+    """An unscored response counts in every mean as 0, or as the lowest value of the others if that is less.
+
+    `problems` has for each group a key, equal for rows that pose the same one. It turns on mean@k and pass@k.
+    """
+    responses = [response for group in groups for response in group.responses]
+    metrics: Metrics = {
+        "val/score": None,
+        "val/prompts": len(groups),
+        "val/missing": sum(response.reward is None for response in responses) if rewarded else 0,
+        "val/truncated": fmean(response.truncated for response in responses),
+    }
+    if not rewarded:
+        return metrics
+    floor = _floor(response.reward for response in responses)
+    by_source: dict[str, list[float]] = defaultdict(list)
+    for group in groups:
+        by_source[group.prompt.data_source] += [floor if a.reward is None else a.reward for a in group.responses]
+    metrics["val/score"] = fmean(reward for rewards in by_source.values() for reward in rewards)
+    if len(by_source) > 1:
+        metrics |= {f"val/{source}/score": fmean(rewards) for source, rewards in by_source.items()}
+    if problems:
+        metrics |= _at_k(groups, problems)
+    taken = [*_VALIDATION_NAMES, *(key.removeprefix("val/") for key in metrics)]
+    return {**_beside("val", _validation_extras(groups), taken=taken), **metrics}
+
+
+def renamed_extras(extras: Mapping[str, float], taken: Collection[str]) -> dict[str, float]:
+    """Return a scorer's extras, with `extra/` before each name that one of our own metrics has."""
+    renamed = {}
+    for name, value in extras.items():
+        free = name
+        while free in taken or (free != name and free in extras):
+            free = f"extra/{free}"
+        renamed[free] = value
+    return renamed
+
+
+def _beside(prefix: str, extras: Mapping[str, float], taken: Collection[str]) -> dict[str, float]:
+    return {f"{prefix}/{name}": value for name, value in renamed_extras(extras, taken).items()}
+
+
+def _floor(values: Iterable[float | None]) -> float:
+    return min([0.0, *(value for value in values if value is not None)])
+
+
+def _at_k(groups: Sequence[Group], keys: Sequence[Hashable]) -> dict[str, float]:
+    floor = _floor(response.accuracy for group in groups for response in group.responses)
+    sources: dict[str, dict[Hashable, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for group, key in zip(groups, keys, strict=True):
+        sources[group.prompt.data_source][key] += [floor if a.accuracy is None else a.accuracy for a in group.responses]
+    metrics = {}
+    for source, problems in sources.items():
+        k = min(map(len, problems.values()))
+        metrics[f"val/{source}/mean@{k}"] = fmean(map(fmean, problems.values()))
+        if {accuracy for tries in problems.values() for accuracy in tries} <= {-1, 0, 1}:
+            # The chance that k of a problem's tries, drawn without replacement, are not all wrong.
+            counts = [(len(tries), sum(accuracy != 1 for accuracy in tries)) for tries in problems.values()]
+            metrics[f"val/{source}/pass@{k}"] = fmean(1 - comb(wrong, k) / comb(total, k) for total, wrong in counts)
+    return metrics
+
+
+def _episodes(episodes: Sequence[Episode]) -> dict[str, float]:
+    if not episodes:
+        return {}
+    counts = {f"tools/{name}": sum(getattr(e, name) for e in episodes) for name in ("calls", "errors", "timeouts")}
+    return {"turns/mean": fmean(len(episode.turns) for episode in episodes), **counts}
+
+
+def _step_extras(responses: Sequence[Response]) -> dict[str, float]:
+    values: dict[str, list[float]] = defaultdict(list)
+    for response in responses:
+        for name, value in response.extras.items():
+            values[name].append(value)
+    return {name: fmean(found) for name, found in values.items()}
+
+
+def _validation_extras(groups: Sequence[Group]) -> dict[str, float]:
+    """An unscored response counts in the extras of its own source, or in all if its source has no score at all."""
+    responses = [(group.prompt.data_source, response) for group in groups for response in group.responses]
+    scored = [(source, response) for source, response in responses if response.reward is not None]
+    unscored = [(source, response) for source, response in responses if response.reward is None]
+    scored_sources = {source for source, _ in scored}
+    means = {}
+    # The extra named `score` is the reward, which val/score already has.
+    for name in dict.fromkeys(name for _, response in responses for name in response.extras if name != "score"):
+        values = [response.extras[name] for _, response in responses if name in response.extras]
+        without = scored_sources - {source for source, response in scored if name in response.extras}
+        lacking = sum(source not in without and name not in response.extras for source, response in unscored)
+        means[name] = fmean(values + [_floor(values)] * lacking)
+    return means

@@ -1,0 +1,111 @@
+"""The roles of a run, in one table.
+
+A group is a row in the queue. A *stage* is a role that takes each row which has the fields that it needs, and adds its
+own. Nothing else orders the stages, so the reward, a teacher and the reference all work on a group at the same time.
+
+    supervisor ── job ──> rollout ─┬─> reward ────┬─> trainer
+                                   ├─> teacher ───┤
+                                   └─> reference ─┘
+
+`rows.py` says how the fields make up a `Group`. Any field that it does not name has a value for each loss token.
+"""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from tailrace.config.settings import Settings
+
+JOB, SEGMENTS, TOKENS, RESPONSES, SCORES = "job", "segments", "tokens", "responses", "scores"
+
+
+class Loses(Enum):
+    """What goes with a worker that dies, and so what the supervisor has to make good."""
+
+    LEASES = auto()
+    """The groups that it was working on. They go to another worker."""
+    ROWS = auto()
+    """Every group that the trainers have not read. They are generated again."""
+    VALIDATIONS = auto()
+    """The validations under way. Its replacement does them again."""
+    WEIGHTS = auto()
+    """A copy of the weights and the optimiser's state. With the last, the run goes back to a checkpoint."""
+
+
+@dataclass(frozen=True)
+class Role:
+    module: str
+    """In `run/workers/`. Its `work(plan, rank, link)` is the worker."""
+    workers: int
+    """How many the run begins with."""
+    loses: Loses
+    needs: tuple[str, ...] = ()
+    adds: tuple[str, ...] = ()
+    models: tuple[str, ...] = ()
+    """The settings that name the models which it reads."""
+    devices: int = 0
+    """Accelerators for each worker."""
+    guest: bool = False
+    """Whether it has so little to do that it shares a device, unless one is left over."""
+    has_engine: bool = False
+    """An engine claims its share of a device's memory as it starts, and may hold the user's environments open."""
+
+
+def roles(settings: Settings) -> dict[str, Role]:
+    """Return every role by its name. One that these settings do not need has no workers."""
+    distill, generates = settings.distill, settings.distill.response_key is None
+    tree, policy = (JOB, SEGMENTS, TOKENS), ("model.path",)
+    stages = {
+        "rollout": Role(
+            "rollout",
+            settings.rollout.workers,
+            Loses.LEASES,
+            needs=(JOB,),
+            adds=(SEGMENTS, TOKENS, RESPONSES, "rollout_logprobs"),
+            models=policy,
+            devices=settings.rollout.tensor_parallel if generates else 0,
+            has_engine=generates,
+        ),
+        "reward": Role("reward", 1, Loses.LEASES, needs=(JOB, RESPONSES), adds=(SCORES,)),
+        "teacher": Role(
+            "frozen",
+            len(distill.teachers) * distill.workers,
+            Loses.LEASES,
+            needs=(*tree, RESPONSES),
+            adds=("teacher", "teacher_topk_ids", "teacher_topk_logprobs") if distill.uses_top_k else ("teacher",),
+            models=(*policy, "distill.teacher"),
+            devices=1,
+        ),
+        # With adapters the trainers have the reference already: it is their model with those switched off.
+        "reference": Role(
+            "frozen",
+            int(settings.has_reference and not settings.lora.rank),
+            Loses.LEASES,
+            needs=(*tree, RESPONSES),
+            adds=("reference",),
+            models=policy,
+            devices=1,
+            guest=True,
+        ),
+    }
+    added = [field for stage in stages.values() if stage.workers for field in stage.adds]
+    return {
+        "trainer": Role(
+            "trainer",
+            settings.train.workers,
+            Loses.WEIGHTS,
+            needs=(JOB, *(field for field in added if field != RESPONSES)),  # the scores say all but the text
+            models=policy,
+            devices=1,
+        ),
+        **stages,
+        "storage": Role("storage", 1, Loses.ROWS),
+        "validator": Role(
+            "validator",
+            int(bool(settings.data.val)),
+            Loses.VALIDATIONS,
+            models=(*policy, "distill.teacher"),
+            devices=settings.rollout.tensor_parallel,
+            guest=True,
+            has_engine=True,
+        ),
+    }
