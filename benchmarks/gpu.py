@@ -20,7 +20,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel, Qwen3Config
 
 from tailrace.device import choose_device
 from tailrace.model.network import load_model
-from tailrace.trainer.batches import Group
+from tailrace.trainer.parts import Part
 
 DECODING_TARGET, TRAINING_TARGET, DTYPE = 5.0, 2.0, torch.bfloat16
 HEADS = {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128, "tie_word_embeddings": True}
@@ -28,12 +28,13 @@ QWEN = {"vocab_size": 151936, "hidden_size": 2048, "intermediate_size": 6144, "n
 SMALL = {"vocab_size": 1000, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
 
 
-def padded_pass(model: PreTrainedModel, groups: list[Group]) -> None:
+def padded_pass(model: PreTrainedModel, groups: list[Part]) -> None:
     """A group at a time, with logits only where there are responses."""
-    for group in groups:
-        targets = pad_sequence([response.tokens for response in group.responses], batch_first=True).to(model.device)
-        factors = [response.per_token["advantage"] * response.per_token["weight"] for response in group.responses]
-        tokens = torch.cat([group.prompt.to(model.device).expand(len(targets), -1), targets[:, :-1]], 1)
+    for group in (part.group for part in groups):
+        prompt, *responses = (segment.tokens for segment in group.segments)
+        targets = pad_sequence(responses, batch_first=True).to(model.device)
+        factors = list((group.per_token["advantage"] * group.per_token["weight"]).split(group.loss_lengths()))
+        tokens = torch.cat([prompt.to(model.device).expand(len(targets), -1), targets[:, :-1]], 1)
         with torch.autocast(model.device.type, DTYPE):  # padding on the right needs no mask
             logits = model(tokens, use_cache=False, logits_to_keep=targets.shape[1]).logits
         losses = torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="none")
@@ -50,7 +51,7 @@ def main() -> None:
     device = choose_device(arguments.device)
     torch.manual_seed(0)
     groups = [made_up_group(116 + 8 * n, torch.randint(64, 513, [GROUP_SIZE]).tolist()) for n in range(PROMPTS)]
-    prompts = [group.prompt.tolist() for group in groups]
+    prompts = [part.group.prompt.tokens for part in groups]
     with tempfile.TemporaryDirectory() as name:
         with device:
             config = Qwen3Config(**HEADS, **SMALL if arguments.small else QWEN)

@@ -32,7 +32,7 @@ from tailrace.engine.sampler import Sampling
 from tailrace.model.files import fetch_model, load_tokenizer
 from tailrace.model.network import load_model
 from tailrace.system.resources import release_freed_memory
-from tailrace.trainer.batches import Group
+from tailrace.trainer.parts import Part
 
 PROMPT, SHORT, LONG = 1024, 64, 640
 STEPS, WINDOW, ROWS = 500, 128, 2_000_000
@@ -51,11 +51,11 @@ def lengths(_: str, __: Path) -> list[str]:
     backward([long], long.tokens)  # so that none of them pays for new memory
     jobs = {
         "shared": partial(backward, [short], default),
-        "apart": partial(backward, [Group(short.prompt, [response]) for response in short.responses], default),
+        "apart": partial(backward, [Part(short.group, own) for own in short.by_response], default),
         "long": partial(backward, [long], long.tokens),
         "split": partial(backward, [long], default),
-        "sample": with_tailrace(model, [short.prompt.tolist()], SHORT),
-        "sample long": with_tailrace(model, [short.prompt.tolist()], LONG),
+        "sample": with_tailrace(model, [short.group.prompt.tokens], SHORT),
+        "sample long": with_tailrace(model, [short.group.prompt.tokens], LONG),
     }
     s, needed = median_seconds(jobs, 2), group_operations(LONG) / group_operations(SHORT)
     floor_s = [3 * group_operations(length) / peak_rate(TRAINING) for length in (SHORT, LONG)]

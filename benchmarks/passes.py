@@ -8,26 +8,31 @@ import torch
 from transformers import PreTrainedModel
 
 from tailrace.config import load_settings
-from tailrace.trainer.batches import Group, Response
+from tailrace.group import Group, Prompt, Response
+from tailrace.trainer.parts import Part
 from tailrace.trainer.policy import Policy
 from tailrace.trainer.step import Trainer
 
 
-def made_up_group(prompt_tokens: int, lengths: list[int]) -> Group:
-    """Each response is ready for the backward pass, and has an advantage."""
-
-    def response(length: int) -> Response:
-        per_token = {"rollout_logprobs": torch.full([length], -10.0), "advantage": torch.randn(1).repeat(length)}
-        per_token["weight"] = torch.full([length], 1 / sum(lengths))
-        return Response(torch.randint(1000, [length]), torch.ones(length, dtype=torch.bool), per_token=per_token)
-
-    return Group(torch.randint(1000, [prompt_tokens]), [response(length) for length in lengths])
+def made_up_group(prompt_tokens: int, lengths: list[int]) -> Part:
+    """Return the whole of a group that is ready for the backward pass. Each response has an advantage."""
+    prompt = torch.randint(1000, [prompt_tokens])
+    group = Group(Prompt(0, prompt.tolist()), [Response(length=length) for length in lengths])
+    root = group.add_segment(prompt)
+    for index, length in enumerate(lengths):
+        group.add_segment(torch.randint(1000, [length]), root, index)
+    group.per_token = {
+        "rollout_logprobs": torch.full([sum(lengths)], -10.0),
+        "advantage": torch.randn(len(lengths)).repeat_interleave(torch.tensor(lengths)),
+        "weight": torch.full([sum(lengths)], 1 / sum(lengths)),
+    }
+    return Part.whole(group)
 
 
 def training_pass(model: PreTrainedModel, dtype: torch.dtype) -> Callable[..., object]:
-    """Returns the forward and backward pass over some groups, in micro-batches of so many tokens."""
+    """Returns the forward and backward pass over some parts of groups, in micro-batches of so many tokens."""
     policy = Policy(model, dtype, load_settings())
-    return lambda groups, tokens: Trainer(policy, load_settings(f"train.micro_batch_tokens={tokens}")).backward(groups)
+    return lambda parts, tokens: Trainer(policy, load_settings(f"train.micro_batch_tokens={tokens}")).backward(parts)
 
 
 def median_seconds(jobs: dict[str, Callable[[], object]], repeats: int, warm_up: int = 0) -> dict[str, float]:

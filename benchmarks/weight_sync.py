@@ -28,11 +28,11 @@ from tailrace.comm.deltas import Update
 from tailrace.config.settings import Settings
 from tailrace.engine.builtin.engine import Engine, Request
 from tailrace.engine.sampler import Sampling
+from tailrace.group import Group, Prompt, Response
 from tailrace.model.files import fetch_model
 from tailrace.model.network import load_model
 from tailrace.run.workers.rollout import follow_weights
 from tailrace.system.resources import usable_cores
-from tailrace.trainer.batches import Group, Response
 from tailrace.trainer.policy import Policy
 from tailrace.trainer.step import Trainer
 
@@ -51,16 +51,12 @@ def train(address: str, pipe: Any) -> None:
     publisher.publish(1, policy.weights(), copy=policy.overwrites_weights)
     for version in range(2, STEPS + 2):
         prompt, responses = pipe.recv()
-        scored = [
-            Response(
-                torch.tensor(a.tokens),
-                torch.tensor(a.loss_mask),
-                torch.rand(()).item(),
-                {"rollout_logprobs": torch.tensor(a.logprobs)},
-            )
-            for a in responses
-        ]
-        trainer.step([Group(torch.tensor(prompt), scored)], LR)
+        group = Group(Prompt(0, prompt), [Response(reward=torch.rand(()).item()) for _ in responses])
+        root = group.add_segment(torch.tensor(prompt))
+        for index, response in enumerate(responses):
+            group.add_segment(torch.tensor(response.tokens), root, index)
+        group.per_token["rollout_logprobs"] = torch.cat([torch.tensor(each.logprobs) for each in responses])
+        trainer.step([group], LR)
         publisher.publish(version, policy.weights(), copy=policy.overwrites_weights)
     pipe.send(checksums(policy.weights()))
     threading.Event().wait()

@@ -17,6 +17,7 @@ from tailrace.trainer.policy import Policy
 from tailrace.trainer.step import Trainer
 from tests import tiny
 from tests.run.harness import Run
+from tests.trainer import plain
 from tests.trainer.common import stale_groups
 
 # Other tests compare float32 on the host with transformers to 1e-5. A device's kernels sum in other orders.
@@ -50,12 +51,11 @@ def test_the_trainer_matches_a_plain_loop(device, tiny_model, family, dtype, tol
     folder, words = tiny_model(family), ["algorithm.advantage=dr_grpo", "algorithm.aggregation=token-mean"]
     settings = load_settings(*words, "train.weight_decay=0", "train.micro_batch_tokens=40")
     groups, reference = stale_groups(folder, lag=0)[::3], tiny.reference(folder)
-    tokens = sum(response.length for group in groups for response in group.responses)
+    tokens = sum(sum(group.loss_lengths()) for group in groups)
     for group in groups:
         mean = sum(response.reward for response in group.responses) / len(group.responses)
-        for response in group.responses:
-            logprobs = tiny.reference_logprobs(reference, group.prompt.tolist(), response.tokens.tolist())
-            (-(response.reward - mean) * logprobs[response.loss_mask].sum() / tokens).backward()
+        outputs = plain.outputs(reference, [group], 1.0)
+        sum(-(plain.reward(n) - mean) * plain.logprobs(outputs[n]).sum() / tokens for n in outputs).backward()
     gradients = torch.cat([parameter.grad.flatten() for parameter in reference.parameters()])
 
     model = load_model(folder, torch.float32, device)

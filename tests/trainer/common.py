@@ -1,7 +1,9 @@
+import itertools
+
 import torch
 
 from tailrace.config import load_settings
-from tailrace.trainer.batches import Group, Response
+from tailrace.group import Group, Prompt, Response
 from tailrace.trainer.policy import Policy
 from tailrace.trainer.step import Trainer
 from tests import tiny
@@ -9,20 +11,21 @@ from tests import tiny
 REWARDS = [[1, 0, 0.5, 0], [1, None, 0, 0], [1, 1, 1, 1], [0, 1, 0, 2]]
 
 
-def make_trainer(folder, *words, dtype=torch.float32):
+def make_trainer(folder, *words, dtype=torch.float32, terms=None):
     settings = load_settings(*words)
-    return Trainer(Policy(tiny.ours(folder), dtype, settings), settings)
+    return Trainer(Policy(tiny.ours(folder), dtype, settings), settings, terms)
 
 
 def make_group(prompt, responses, logprobs, rewards):
     """A negative id stands for a token that a tool wrote."""
-    return Group(
-        torch.tensor(prompt),
-        [
-            Response(ids.abs(), ids >= 0, reward, {"rollout_logprobs": torch.as_tensor(values).detach()})
-            for ids, values, reward in zip(map(torch.tensor, responses), logprobs, rewards, strict=True)
-        ],
-    )
+    group = Group(Prompt(0, list(prompt)), [Response(reward=reward) for reward in rewards])
+    root = group.add_segment(torch.tensor(prompt))
+    for index, tokens in enumerate(responses):
+        parent = root
+        for sampled, run in itertools.groupby(tokens, lambda token: token >= 0):
+            parent = group.add_segment(torch.tensor(list(run)).abs(), parent, index if sampled else None)
+    group.per_token["rollout_logprobs"] = torch.cat([torch.as_tensor(own).detach() for own in logprobs])
+    return group
 
 
 def stale_groups(folder, temperature=1.0, lag=0.7):

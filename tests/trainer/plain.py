@@ -1,6 +1,7 @@
-"""Every algorithm as the papers write it: transformers on a padded batch, full logits, and loops over tokens.
+"""Every algorithm as the papers write it: transformers on padded whole paths, full logits, and loops over tokens.
 
-It shares no code with the package, and reads only the settings.
+It shares no code with the package, and reads only the settings and the record's fields. A response is named by its
+group and its index.
 """
 
 import statistics
@@ -8,17 +9,59 @@ import statistics
 import torch
 
 
+def paths(group):
+    """The segments from a root to each leaf."""
+    parents = {segment.parent for segment in group.segments}
+    for leaf in range(len(group.segments)):
+        if leaf not in parents:
+            path = [leaf]
+            while group.segments[path[0]].parent is not None:
+                path.insert(0, group.segments[path[0]].parent)
+            yield path
+
+
+def responses(group):
+    """Each response that has a token, with the indices of its segments."""
+    found = {(group, n): [] for n in range(len(group.responses))}
+    for index, segment in enumerate(group.segments):
+        if segment.response is not None:
+            found[group, segment.response].append(index)
+    return {response: own for response, own in found.items() if own}
+
+
+def recorded(groups, name):
+    """Each response's rows of a per-token field."""
+    found = {}
+    for group in groups:
+        rest = group.per_token[name]
+        for response, own in responses(group).items():
+            count = sum(len(group.segments[index].tokens) for index in own)
+            found[response], rest = rest[:count], rest[count:]
+    return found
+
+
+def reward(response):
+    group, index = response
+    return group.responses[index].reward
+
+
 def outputs(model, groups, temperature):
     """For each response, at its sampled tokens: the distribution, the hidden state and the token."""
-    pairs = [(group.prompt, response) for group in groups for response in group.responses]
-    sequences = [torch.cat([prompt, response.tokens]) for prompt, response in pairs]
+    rows = [(group, path) for group in groups for path in paths(group)]
+    sequences = [torch.cat([group.segments[index].tokens for index in path]) for group, path in rows]
     ids = torch.nn.utils.rnn.pad_sequence(sequences, batch_first=True, padding_value=2)
     mask = torch.arange(ids.shape[1]) < torch.tensor([len(sequence) for sequence in sequences])[:, None]
-    out, found = model(ids, attention_mask=mask, output_hidden_states=True), {}
-    for row, (prompt, response) in enumerate(pairs):
-        places = response.loss_mask.nonzero()[:, 0] + len(prompt) - 1
-        probabilities = (out.logits[row, places].double() / temperature).softmax(-1)
-        found[response] = probabilities, out.hidden_states[-1][row, places], response.tokens[response.loss_mask]
+    out, places, found = model(ids, attention_mask=mask, output_hidden_states=True), {}, {}
+    for row, (group, path) in enumerate(rows):
+        start = 0
+        for index in path:  # a segment that is on several paths counts once, on the last of them
+            stop = start + len(group.segments[index].tokens)
+            places[group, index], start = [(row, column) for column in range(start, stop)], stop
+    for group in groups:
+        for response, own in responses(group).items():
+            row, column = torch.tensor([place for index in own for place in places[group, index]]).T
+            probabilities = (out.logits[row, column - 1].double() / temperature).softmax(-1)
+            found[response] = probabilities, out.hidden_states[-1][row, column - 1], ids[row, column]
     return found
 
 
@@ -43,15 +86,12 @@ class Plain:
 
     def losses(self, groups):
         """One for each update, of the model as it is then."""
-        kept = [
-            [response for response in g.responses if response.reward is not None or not self.rewarded] for g in groups
-        ]
+        kept = [[n for n in responses(group) if reward(n) is not None or not self.rewarded] for group in groups]
+        self.sampler = recorded(groups, "rollout_logprobs")
         with torch.no_grad():
             start = outputs(self.model, groups, self.temperature)
             self.start = {response: logprobs(output) for response, output in start.items()}
-            self.old = {
-                n: n.per_token["rollout_logprobs"] if self.a.correction == "ratio" else self.start[n] for n in start
-            }
+            self.old = self.sampler if self.a.correction == "ratio" else self.start
             self.values = self.value_head and {n: self.value_head(hidden)[:, 0] for n, (_, hidden, _) in start.items()}
             self.fixed = self.reference and outputs(self.reference, groups, self.temperature)
             self.taught = self.teacher and outputs(self.teacher, groups, self.temperature)
@@ -60,7 +100,7 @@ class Plain:
         size = len(groups) // self.settings.train.mini_batches
         for first in list(range(0, len(groups), size)) * self.settings.train.passes:
             now = outputs(self.model, groups, self.temperature)
-            losses = [self.token_losses(n, now[n]) for responses in kept[first : first + size] for n in responses]
+            losses = [self.token_losses(n, now[n]) for fellows in kept[first : first + size] for n in fellows]
             total = sum(loss.sum() for loss in losses)
             yield {
                 "token-mean": torch.cat(losses).mean(),
@@ -72,10 +112,10 @@ class Plain:
 
     def credit(self, kept):
         a, self.advantages, self.returns = self.a, {}, {}
-        for responses in kept:
-            rewards = {n: [0.0] * (len(self.old[n]) - 1) + [n.reward] for n in responses}
+        for fellows in kept:
+            rewards = {n: [0.0] * (len(self.old[n]) - 1) + [reward(n)] for n in fellows}
             if a.kl_reward_coef:
-                for n in responses:
+                for n in fellows:
                     gaps = (self.old[n] - logprobs(self.fixed[n])).tolist()
                     rewards[n] = [r - a.kl_reward_coef * gap for r, gap in zip(rewards[n], gaps, strict=True)]
             totals = [sum(own) for own in rewards.values()]
@@ -103,7 +143,7 @@ class Plain:
 
     def token_losses(self, response, output):
         a, (p, hidden, _), new, old = self.a, output, logprobs(output), self.old[response]
-        lag, ratio, loss = old - response.per_token["rollout_logprobs"], (new - old).exp(), 0
+        lag, ratio, loss = old - self.sampler[response], (new - old).exp(), 0
         weight = {"token": lag.exp(), "sequence": lag.sum().exp()}.get(a.correction, torch.ones(()))
         weight = weight.clamp(max=a.correction_cap)
         if self.rewarded:

@@ -10,8 +10,10 @@ from tailrace import InputError
 from tailrace.config import load_settings
 from tailrace.config.settings import PRESETS, AlgorithmSettings
 from tailrace.run.stages import roles
-from tailrace.trainer.batches import hand_out, responses_of
 from tailrace.trainer.frozen import FrozenModel
+from tailrace.trainer.objective import Objective, Scope, Term
+from tailrace.trainer.parts import with_responses
+from tailrace.trainer.terms import terms_for
 from tests import tiny
 from tests.comm.common import found, together
 from tests.trainer import plain
@@ -49,12 +51,11 @@ def annotated(groups, settings, reference, teacher):
     """With what the reference and teacher workers would add."""
     for group in groups:
         if settings.has_reference:
-            hand_out(group.responses, "reference", *FrozenModel(tiny.ours(reference), settings, 64).score(group))
+            (group.per_token["reference"],) = FrozenModel(tiny.ours(reference), settings, 64).score(group)
         if settings.distill.teacher:
             top_k = settings.distill.top_k * settings.distill.uses_top_k
             scores = FrozenModel(tiny.ours(teacher), settings, 64).score(group, top_k)
-            for name, values in zip(roles(settings)["teacher"].adds, scores, strict=True):
-                hand_out(group.responses, name, values)
+            group.per_token |= dict(zip(roles(settings)["teacher"].adds, scores, strict=True))
     return groups
 
 
@@ -121,7 +122,7 @@ def test_the_reported_kl_is_that_from_student_to_teacher(tiny_model, loss):
         make_group(prompt, [[n] for n in range(64)], [[0.0]] * 64, [None] * 64),
     )
     annotated([group], load_settings(*words), None, folders[1])
-    estimates = [trainer.step([type(group)(group.prompt, [response])], 0)["distill/kl"] for response in group.responses]
+    estimates = [trainer.step([with_responses(group, [n])], 0)["distill/kl"] for n in range(64)]
     assert (torch.tensor(estimates) @ student).item() == pytest.approx(plain.kl(student, teacher).item(), abs=1e-4)
 
 
@@ -165,9 +166,9 @@ def test_a_wrong_function_is_named(tiny_model, key, given, message):
 @pytest.mark.parametrize("name", PRESETS)
 def test_an_unscored_response_changes_nothing_whatever_it_holds(tiny_model, name):
     clean, dirty = stale_groups(tiny_model()), stale_groups(tiny_model())
-    for response in responses_of(dirty):
-        if response.reward is None:
-            response.per_token["rollout_logprobs"].fill_(torch.nan)[0] = -torch.inf
+    for response, logprobs in plain.recorded(dirty, "rollout_logprobs").items():
+        if plain.reward(response) is None:
+            logprobs.fill_(torch.nan)[0] = -torch.inf
     results = [backward(make_trainer(tiny_model(), f"algorithm={name}"), groups) for groups in (clean, dirty)]
     torch.testing.assert_close(*results, atol=0, rtol=0)
 
@@ -183,9 +184,13 @@ def test_the_value_head_learns_faster_and_stays_with_the_trainer(tiny_model, tmp
 @pytest.mark.parametrize("advantage", ["grpo", lambda rewards: (rewards - rewards.mean()) / (rewards.std() + 1e-6)])
 def test_a_missing_reward_is_not_a_zero(tiny_model, advantage):
     groups = [make_group([1], [[5]] * 4, [[-1.0]] * 4, own) for own in ([1, None, 0, 0], [None, 1, None, None])]
-    make_trainer(tiny_model(), {"algorithm.advantage": advantage}).step(groups, 0)
-    found = [float(response.per_token.get("advantage", 0)) for response in responses_of(groups)]
-    assert found == pytest.approx([1.155, 0, -0.577, -0.577, 0, 0, 0, 0], abs=1e-3)
+    trainer, computed = make_trainer(tiny_model(), {"algorithm.advantage": advantage}), []
+    backward_pass = trainer.backward
+    trainer.backward = lambda parts, peers: computed.extend(parts) or backward_pass(parts, peers)
+    assert trainer.step(groups, 0)["response_tokens"] == 4
+    (part,) = computed  # the lone score of the second group has no baseline
+    assert part.segments == [1, 3, 4]
+    assert part.group.per_token["advantage"].tolist() == pytest.approx([1.155, -0.577, -0.577], abs=1e-3)
 
 
 def test_a_users_loss_also_sees_the_responses_that_have_no_advantage(tiny_model):
@@ -193,3 +198,57 @@ def test_a_users_loss_also_sees_the_responses_that_have_no_advantage(tiny_model)
         stale_groups(tiny_model()), 0
     )
     assert metrics["computed_tokens"] == metrics["response_tokens"]
+
+
+@pytest.mark.parametrize(
+    ("case", "scope", "through", "skips", "measured"),
+    [
+        ("algorithm=grpo", Scope.TOKEN, "logprobs", True, ""),
+        (SEVERAL, Scope.TOKEN, "logprobs", True, "old_logprobs"),
+        (f"{SEVERAL} algorithm.correction=ratio", Scope.TOKEN, "logprobs", True, ""),
+        ("algorithm=gspo", Scope.RESPONSE, "logprobs", True, ""),
+        ("algorithm.correction=sequence", Scope.RESPONSE, "logprobs", True, ""),
+        ("algorithm.entropy_coef=0.1", Scope.TOKEN, "logprobs entropy", False, ""),
+        ("algorithm.kl_coef=0.1", Scope.TOKEN, "logprobs", False, ""),
+        ("algorithm.kl_reward_coef=0.1 lora=2", Scope.TOKEN, "logprobs", True, "old_logprobs reference"),
+        ("algorithm=ppo", Scope.TOKEN, "logprobs values", False, "value"),
+        (f"{TEACHER} reward=none distill.loss=jsd", Scope.TOKEN, "buckets", False, ""),
+    ],
+)
+def test_how_a_step_runs_follows_from_its_terms(tiny_model, case, scope, through, skips, measured):
+    objective = Objective(terms_for(load_settings(*case.split())))
+    assert (objective.scope, objective.gradient_through) == (scope, set(through.split()))
+    assert objective.skips_idle_responses == skips
+    assert make_trainer(tiny_model(), *case.split())._to_measure() == measured.split()
+
+
+class Pairwise(Term):
+    """Each token bears its group's loss: -log sigmoid of the first response's log-probability less the last one's."""
+
+    scope, metrics = Scope.GROUP, ("margin",)
+
+    def __call__(self, outputs, batch):
+        responses, margins = iter(outputs.logprobs.split(batch.lengths)), []
+        for size in batch.group_sizes:
+            own = [next(responses) for _ in range(size)]
+            margins.append((own[0].sum() - own[-1].sum()).expand(sum(map(len, own))))
+        return {"loss": -torch.nn.functional.logsigmoid(torch.cat(margins)), "margin": torch.cat(margins)}
+
+
+@pytest.mark.parametrize(("ranks", "count"), [(1, 4), (2, 4), (2, 1)])
+def test_a_term_of_group_scope_sees_whole_groups_whatever_the_budget(tiny_model, address, ranks, count):
+    groups, model = stale_groups(tiny_model())[:count], tiny.reference(tiny_model())
+    totals = {n: plain.logprobs(output).sum() for n, output in plain.outputs(model, groups, 1.0).items()}
+    expected = sum(-(totals[group, 0] - totals[group, 3]).sigmoid().log() for group in groups) / count
+    expected.backward()
+    words = ["train.micro_batch_tokens=5", "algorithm.aggregation=seq-mean-token-mean"]
+    trainers = [make_trainer(tiny_model(), *words, terms=[Pairwise()]) for _ in range(ranks)]
+    for metrics, own in together(lambda each, peers: backward(each, groups, peers), trainers, found(address, ranks)):
+        assert "margin" in metrics and metrics["loss"] == pytest.approx(expected.item(), rel=1e-5)
+        torch.testing.assert_close(own, {n: p.grad for n, p in model.named_parameters()}, atol=1e-5, rtol=1e-4)
+
+
+def test_a_step_leaves_its_groups_as_they_are(tiny_model):
+    groups = stale_groups(tiny_model())
+    make_trainer(tiny_model(), "algorithm=ppo").step(groups, 0)
+    assert [(len(group.responses), *group.per_token) for group in groups] == [(4, "rollout_logprobs")] * 4

@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from tailrace.config import load_settings
 from tailrace.model.tensors import Reader
+from tailrace.trainer.parts import with_responses
 from tailrace.trainer.sharded import ShardedPolicy
 from tailrace.trainer.step import Trainer
 from tests import tiny
@@ -72,8 +73,7 @@ def two(tmp_path_factory):
 def train_and_write(trainer, folder, out):
     """The second step has so little that one shard has nothing to compute."""
     groups = stale_groups(folder)
-    short = copy.deepcopy(groups[:1])
-    del short[0].responses[2:]
+    short = [with_responses(groups[0], [0, 1])]
     metrics = [trainer.step(each, LR) for each in (groups, short)]
     for name in ("checkpoint", "model", "adapter"):
         (out / name).mkdir(parents=True, exist_ok=True)

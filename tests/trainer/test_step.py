@@ -11,6 +11,8 @@ from tailrace.engine.builtin.engine import Engine, Request
 from tailrace.engine.sampler import Sampling
 from tailrace.model.lora import add_adapters
 from tailrace.trainer.batches import balance, micro_batches, mini_batches
+from tailrace.trainer.objective import Scope
+from tailrace.trainer.parts import Part
 from tests import tiny
 from tests.comm.common import found, together
 from tests.trainer.common import REWARDS, backward, make_group, make_trainer, stale_groups
@@ -20,7 +22,7 @@ RATIO = "algorithm.correction=ratio"  # which, unlike the default, clips in a st
 
 
 def share(prompt, responses):
-    return make_group([1] * prompt, [[1] * (length + 1) for length in responses], [[]] * len(responses), responses)
+    return Part.whole(make_group([1] * prompt, [[1] * (length + 1) for length in responses], [[]], responses))
 
 
 def plain_loss(model, groups, temperature=1.0):
@@ -82,9 +84,9 @@ def test_the_others_finish_the_step_whenever_a_trainer_dies(tiny_model, address,
 
 def test_ranks_get_about_as_many_tokens():
     shares = [share(10, [10, 10]), share(10, [40, 40, 40, 40]), share(20, [25, 25]), share(5, [20])]
-    given = balance(shares, [3, 7, 8])
+    given = balance(shares, [3, 7, 8], Scope.TOKEN)
     assert {rank: [part.tokens for part in own] for rank, own in given.items()} == {3: [90, 25], 7: [90], 8: [70, 30]}
-    assert balance(shares, [0]) == {0: sorted(shares, key=lambda part: -part.tokens)}
+    assert balance(shares, [0], Scope.TOKEN) == {0: sorted(shares, key=lambda part: -part.tokens)}
 
 
 def test_the_updates_are_those_of_a_plain_loop_even_through_a_step_with_no_signal(tiny_model):
@@ -203,7 +205,8 @@ def test_activation_checkpointing_computes_each_layer_again(tiny_model, checkpoi
 
 def test_micro_batches_keep_groups_whole_within_the_budget():
     shares = [share(10, [10, 10]), share(10, [40, 40, 40]), share(20, [25, 25]), share(5, [200])]
-    assert [[part.tokens for part in batch] for batch in micro_batches(shares, 100)] == [[205], [90], [70, 30], [50]]
+    batches = micro_batches(shares, 100, Scope.TOKEN)
+    assert [[part.tokens for part in batch] for batch in batches] == [[205], [90], [70, 30], [50]]
 
 
 def test_mini_batches_are_in_order_and_never_empty():

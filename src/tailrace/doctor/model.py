@@ -12,9 +12,9 @@ from tailrace.doctor.devices import take_device
 from tailrace.doctor.examiners import Failure, Place
 from tailrace.engine.builtin.engine import Engine, Request
 from tailrace.engine.sampler import Sampling
+from tailrace.group import Group, Prompt, Response
 from tailrace.kernels import build, cpu
 from tailrace.model.network import load_model
-from tailrace.trainer.batches import Group, Response
 from tailrace.trainer.policy import Policy
 from tailrace.trainer.step import Trainer
 
@@ -63,11 +63,7 @@ def model(place: Place) -> str:
 
 def _errors(plain: PreTrainedModel, folder: Path, dtype: torch.dtype, device: torch.device) -> dict[str, float]:
     groups = _sample(folder, dtype, device)
-    gaps = [
-        response.per_token["rollout_logprobs"] - _logprobs(plain, group, response)
-        for group in groups
-        for response in group.responses
-    ]
+    gaps = [group.per_token["rollout_logprobs"] - _logprobs(plain, group) for group in groups]
     before, norm, after = _train(folder, dtype, device, groups)
     if not after > before:
         raise Failure(f"a training step on {device} left the gap to the sampler at {after:.0e}")
@@ -84,16 +80,12 @@ def _sample(folder: Path, dtype: torch.dtype, device: torch.device) -> list[Grou
         engine.add(Request(index, list(range(length)), group_size=4, max_tokens=8, seed=str(index)))
     while engine.busy:
         for request, responses in engine.step():
-            scored = [
-                Response(
-                    torch.tensor(a.tokens),
-                    torch.tensor(a.loss_mask),
-                    reward,
-                    {"rollout_logprobs": torch.tensor(a.logprobs)},
-                )
-                for reward, a in enumerate(responses)
-            ]
-            groups.append(Group(torch.tensor(request.prompt), scored))
+            group = Group(Prompt(0, request.prompt), [Response(reward=index) for index in range(len(responses))])
+            root = group.add_segment(torch.tensor(request.prompt))
+            for index, response in enumerate(responses):
+                group.add_segment(torch.tensor(response.tokens), root, index)
+            group.per_token["rollout_logprobs"] = torch.cat([torch.tensor(each.logprobs) for each in responses])
+            groups.append(group)
     return groups
 
 
@@ -106,6 +98,11 @@ def _train(folder: Path, dtype: torch.dtype, device: torch.device, groups: list[
 
 
 @torch.no_grad()
-def _logprobs(plain: PreTrainedModel, group: Group, response: Response) -> Tensor:
-    logits = plain(torch.cat([group.prompt, response.tokens])[None]).logits[0, len(group.prompt) - 1 : -1]
-    return logits.log_softmax(1).gather(1, response.tokens[:, None])[:, 0]
+def _logprobs(plain: PreTrainedModel, group: Group) -> Tensor:
+    """Return those of the loss tokens, one response at a time."""
+    prompt, *responses = (segment.tokens for segment in group.segments)
+    found = []
+    for response in responses:
+        logits = plain(torch.cat([prompt, response])[None]).logits[0, len(prompt) - 1 : -1]
+        found.append(logits.log_softmax(1).gather(1, response[:, None])[:, 0])
+    return torch.cat(found)

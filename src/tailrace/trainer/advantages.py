@@ -1,4 +1,4 @@
-"""From a step's rewards to each token's advantage."""
+"""From a step's rewards to each token's advantage. A response counts once, however many branches it has."""
 
 from collections.abc import Sequence
 
@@ -8,8 +8,9 @@ from torch import Tensor
 from tailrace.algorithms.advantages import centred, discounted_sums, gae, leave_one_out, standardised, whitened
 from tailrace.config.settings import ADVANTAGES, Settings
 from tailrace.errors import InputError
-from tailrace.trainer.batches import Group, Response, hand_out, responses_of
+from tailrace.group import Group
 from tailrace.trainer.custom import Custom
+from tailrace.trainer.parts import set_field
 
 _BASELINES = {"grpo": standardised, "dr_grpo": centred, "rloo": leave_one_out, "reinforce_plus_plus_baseline": centred}
 _OVER_TIME = ("reinforce_plus_plus", "gae")
@@ -21,44 +22,52 @@ class Advantages:
         self._group_size, self._custom = settings.rollout.group_size, None
         if self._name not in ADVANTAGES:
             self._custom = Custom("algorithm.advantage", self._name, ("rewards", "lengths"))
+        self._old = "rollout_logprobs" if self._settings.correction == "ratio" else "old_logprobs"
+        self.fields: set[str] = set()
+        """The per-token fields that `assign` reads."""
+        if self._name == "gae":
+            self.fields.add("value")
+        if self._settings.kl_reward_coef:
+            self.fields |= {self._old, "reference"}
 
     def assign(self, groups: Sequence[Group]) -> None:
-        """Adds "advantage" to what is known of every response, and for a value head "return". All have a reward."""
-        responses = responses_of(groups)
-        if self._name in _OVER_TIME:
-            advantages = torch.cat(list(map(self._over_time, responses)))
-        else:
-            lengths = torch.tensor([response.length for response in responses])
-            advantages = torch.cat(list(map(self._within, groups))).repeat_interleave(lengths)
-        whiten = self._name in (*_OVER_TIME, "reinforce_plus_plus_baseline")
-        hand_out(responses, "advantage", whitened(advantages) if whiten else advantages)
+        """Add the per-token field "advantage", and for a value head "return". Every response must have a reward."""
+        estimate = self._over_time if self._name in _OVER_TIME else self._within_group
+        advantages = torch.cat([estimate(group) for group in groups])
+        if self._name in (*_OVER_TIME, "reinforce_plus_plus_baseline"):
+            advantages = whitened(advantages)
+        set_field(groups, "advantage", advantages)
 
-    def _token_rewards(self, response: Response) -> Tensor:
-        rewards, per_token = torch.zeros(response.length, dtype=torch.float64), response.per_token
-        assert response.reward is not None
-        rewards[-1] = response.reward
-        if coef := self._settings.kl_reward_coef:
-            rewards -= coef * (per_token.get("old_logprobs", per_token["rollout_logprobs"]) - per_token["reference"])
-        return rewards
+    def _token_rewards(self, group: Group) -> Sequence[Tensor]:
+        """Return [loss tokens] for each response: its reward on the last one, less any KL penalty on each."""
+        lengths = group.loss_lengths()
+        rewards = torch.zeros(sum(lengths), dtype=torch.float64)
+        last = torch.tensor(lengths).cumsum(0) - 1
+        rewards[last] = torch.tensor([response.reward for response in group.responses], dtype=torch.float64)
+        if self._settings.kl_reward_coef:
+            rewards -= self._settings.kl_reward_coef * (group.per_token[self._old] - group.per_token["reference"])
+        return rewards.split(lengths)
 
-    def _over_time(self, response: Response) -> Tensor:
-        rewards, gamma = self._token_rewards(response), self._settings.gamma
+    def _over_time(self, group: Group) -> Tensor:
+        """Return [loss tokens]. Time runs through a response's loss tokens in the record's order, across branches."""
+        rewards, gamma, lam = self._token_rewards(group), self._settings.gamma, self._settings.gae_lambda
         if self._name != "gae":
-            return discounted_sums(rewards, gamma)
-        values = response.per_token["value"].double()
-        advantages = gae(rewards, values, gamma, self._settings.gae_lambda)
-        response.per_token["return"] = (advantages + values).float()
+            return torch.cat([discounted_sums(own, gamma) for own in rewards])
+        values = group.per_token["value"].double()
+        responses = zip(rewards, values.split(group.loss_lengths()), strict=True)
+        advantages = torch.cat([gae(own, expected, gamma, lam) for own, expected in responses])
+        group.per_token["return"] = (advantages + values).float()
         return advantages
 
-    def _within(self, group: Group) -> Tensor:
-        """[responses]. One whose fellows all lack a score has nothing to be compared with."""
-        if len(group.responses) == 1 < self._group_size:
-            return torch.zeros(1)
-        rewards = torch.stack([self._token_rewards(response).sum() for response in group.responses])
-        if self._custom:
-            lengths = torch.tensor([response.length for response in group.responses])
-            advantages = self._custom(rewards=rewards.float(), lengths=lengths).detach().float()
-            if not advantages.isfinite().all():
-                raise InputError(f"algorithm.advantage gave {advantages.tolist()} for the rewards {rewards.tolist()}")
-            return advantages
-        return _BASELINES[str(self._name)](rewards)
+    def _within_group(self, group: Group) -> Tensor:
+        """Return [loss tokens], the same for all of a response's."""
+        lengths = torch.tensor(group.loss_lengths())
+        if len(group.responses) == 1 < self._group_size:  # its fellows all lack a score, so there is no baseline
+            return torch.zeros(1).repeat_interleave(lengths)
+        rewards = torch.stack([own.sum() for own in self._token_rewards(group)])
+        if self._custom is None:
+            return _BASELINES[str(self._name)](rewards).repeat_interleave(lengths)
+        advantages = self._custom(rewards=rewards.float(), lengths=lengths).detach().float()
+        if not advantages.isfinite().all():
+            raise InputError(f"algorithm.advantage gave {advantages.tolist()} for the rewards {rewards.tolist()}")
+        return advantages.repeat_interleave(lengths)

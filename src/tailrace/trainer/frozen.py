@@ -8,8 +8,11 @@ from transformers import PreTrainedModel
 
 from tailrace.algorithms.divergences import bucketed, kl
 from tailrace.config.settings import Settings
+from tailrace.group import Group
 from tailrace.model.head import chunks
-from tailrace.trainer.batches import Group, Response, forward, micro_batches, responses_of
+from tailrace.trainer.batches import micro_batches
+from tailrace.trainer.objective import Scope
+from tailrace.trainer.parts import Part, forward
 
 
 class FrozenModel:
@@ -20,35 +23,35 @@ class FrozenModel:
 
     @torch.inference_mode()
     def score(self, group: Group, top_k: int = 0) -> list[Tensor]:
-        """For the N sampled tokens, in order: their log-probabilities, [N]. With `top_k`, also the likeliest ids,
-        [N, k], and the log-probabilities of those and of all the rest, [N, k + 1]."""
-        found: dict[Response, tuple[Tensor, ...]] = {}
-        for batch in micro_batches([group], self._budget):
-            parts = []
+        """Return the log-probabilities of the N loss tokens, [N], in the record's order.
+
+        With `top_k`, also return the likeliest ids, [N, k], and the log-probabilities of those and of all the rest,
+        [N, k + 1].
+        """
+        batches = micro_batches([Part.whole(group)], self._budget, Scope.TOKEN)
+        found = []
+        for batch in batches:
             for logprobs, targets in self._distributions(self.model, batch):
-                parts.append([logprobs.gather(1, targets[:, None])[:, 0]])
+                fields = [logprobs.gather(1, targets[:, None])[:, 0]]
                 if top_k:
                     ids = logprobs.topk(min(top_k, self._vocabulary)).indices
-                    parts[-1] += [ids.int(), bucketed(logprobs, ids)]
-            responses = responses_of(batch)
-            columns = [
-                torch.cat(column).cpu().split([a.length for a in responses]) for column in zip(*parts, strict=True)
-            ]
-            found |= dict(zip(responses, zip(*columns, strict=True), strict=True))
-        return [torch.cat(column) for column in zip(*(found[response] for response in group.responses), strict=True)]
+                    fields += [ids.int(), bucketed(logprobs, ids)]
+                found.append(fields)
+        order = torch.cat([part.rows for batch in batches for part in batch]).argsort()
+        return [torch.cat(pieces).cpu()[order] for pieces in zip(*found, strict=True)]
 
     @torch.inference_mode()
     def divergence(self, student: PreTrainedModel, groups: Iterable[Group]) -> float:
-        """KL(student || teacher) over the whole vocabulary, summed over the sampled tokens."""
+        """Return KL(student || this model) over the whole vocabulary, summed over the loss tokens."""
         return sum(
             float(kl(learnt, taught.to(learnt.device)).sum())
-            for batch in micro_batches(groups, self._budget)
+            for batch in micro_batches(map(Part.whole, groups), self._budget, Scope.TOKEN)
             for (learnt, _), (taught, _) in zip(
                 self._distributions(student, batch), self._distributions(self.model, batch), strict=True
             )
         )
 
-    def _distributions(self, model: PreTrainedModel, batch: list[Group]) -> Iterator[tuple[Tensor, Tensor]]:
+    def _distributions(self, model: PreTrainedModel, batch: list[Part]) -> Iterator[tuple[Tensor, Tensor]]:
         """Chunk by chunk: log-probabilities over the student's vocabulary, and the targets."""
         hidden, targets = forward(model, batch)
         for rows in chunks(hidden):

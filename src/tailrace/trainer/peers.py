@@ -6,7 +6,9 @@ from typing import NamedTuple, Protocol
 import torch.distributed as dist
 from torch import Tensor
 
-from tailrace.trainer.batches import Group, balance, micro_batches
+from tailrace.trainer.batches import balance, micro_batches
+from tailrace.trainer.objective import Scope
+from tailrace.trainer.parts import Part
 
 BUCKET = 8 << 20  # elements in one collective, which bounds the memory that a transport needs
 
@@ -43,10 +45,10 @@ class Shards(NamedTuple):
             dist.all_reduce(tensor)
         return tensor
 
-    def passes(self, groups: Sequence[Group], budget: int) -> list[list[Group]]:
+    def passes(self, parts: Sequence[Part], budget: int, scope: Scope) -> list[list[Part]]:
         """This shard's micro-batches. All go through the layers together, so one that has fewer gets empty ones."""
-        parts = [groups] if self.size == 1 else balance(groups, range(self.size)).values()
-        batches = [micro_batches(part, budget) for part in parts]
+        shares = [parts] if self.size == 1 else balance(parts, range(self.size), scope).values()
+        batches = [micro_batches(share, budget, scope) for share in shares]
         return batches[self.rank] + [[]] * (max(map(len, batches)) - len(batches[self.rank]))
 
 
@@ -54,17 +56,17 @@ WHOLE = Shards()
 
 
 def share_out(
-    groups: Sequence[Group], peers: Peers, work: Callable[[list[Group]], None], own: Tensor
+    parts: Sequence[Part], scope: Scope, peers: Peers, work: Callable[[list[Part]], None], own: Tensor
 ) -> tuple[Tensor, tuple[int, ...]]:
-    """Each peer calls `work` on its part of the groups, which adds to `own`. The part of one that dies is divided
+    """Each peer calls `work` on its share of the parts, which adds to `own`. The share of one that dies is divided
     among the rest. Returns the sum of `own` over the survivors, and their ranks."""
-    done: dict[int, list[Group]] = {rank: [] for rank in peers.members}
-    left, alive, total = groups, peers.members, own
+    done: dict[int, list[Part]] = {rank: [] for rank in peers.members}
+    left, alive, total = parts, peers.members, own
     while left:
-        for rank, given in balance(left, alive).items():
+        for rank, given in balance(left, alive, scope).items():
             done[rank] += given
             if rank == peers.rank:
                 work(given)
         alive = peers.all_reduce(total := own.clone())
-        left = [group for rank in list(done) if rank not in alive for group in done.pop(rank)]
+        left = [part for rank in list(done) if rank not in alive for part in done.pop(rank)]
     return total, alive

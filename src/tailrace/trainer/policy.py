@@ -17,8 +17,8 @@ from tailrace.model.export import write_model
 from tailrace.model.fast.layers import use_activation_checkpointing
 from tailrace.model.head import Head
 from tailrace.model.tensors import Reader, write_tensors
-from tailrace.trainer.batches import Group, forward
 from tailrace.trainer.optimizer import Optimizer
+from tailrace.trainer.parts import Part, forward
 from tailrace.trainer.peers import WHOLE, Peers
 
 _Gather = Callable[[str], Tensor]
@@ -43,7 +43,7 @@ class Policy:
             use_activation_checkpointing(model)
         faster = dict.fromkeys(self._value_head, settings.algorithm.value_lr_factor)
         self.optimizer, weight, gradient = self._set_up(faster)
-        self.head = Head(weight, gradient, settings.rollout.temperature, settings.algorithm.entropy_coef > 0)
+        self.head = Head(weight, gradient, settings.rollout.temperature)
 
     @property
     def _device(self) -> torch.device:
@@ -77,8 +77,8 @@ class Policy:
         return F.linear(hidden.float(), *(parameter.float() for parameter in self._value_head.values()))[:, 0]
 
     @torch.no_grad()
-    def measure(self, batch: Sequence[Group], names: Collection[str]) -> dict[str, Tensor]:
-        """Any of "old_logprobs", "value" and "reference", for each sampled token."""
+    def measure(self, batch: Sequence[Part], names: Collection[str]) -> dict[str, Tensor]:
+        """Return any of "old_logprobs", "value" and "reference", each [loss tokens]."""
         found = {}
         if "old_logprobs" in names or "value" in names:
             hidden, targets = forward(self.model, batch)

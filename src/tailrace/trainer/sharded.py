@@ -21,8 +21,8 @@ from tailrace.config.settings import Settings
 from tailrace.model import lora
 from tailrace.model.network import empty_model, use_fast_layers
 from tailrace.model.tensors import Reader
-from tailrace.trainer.batches import BLANK, forward
 from tailrace.trainer.optimizer import Optimizer
+from tailrace.trainer.parts import BLANK, forward
 from tailrace.trainer.peers import Peers, Shards
 from tailrace.trainer.policy import Policy
 

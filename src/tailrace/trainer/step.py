@@ -2,38 +2,45 @@
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate
+from dataclasses import replace
 from statistics import fmean
 
 import torch
 from torch import Tensor
 
-from tailrace.algorithms.losses import response_weights, value_loss
+from tailrace.algorithms.losses import response_weights
 from tailrace.config.settings import Settings
 from tailrace.errors import Diverged
+from tailrace.group import Group
 from tailrace.model.fast.recompute import keeping_recipes
 from tailrace.model.head import HeadOutput
 from tailrace.trainer.advantages import Advantages
-from tailrace.trainer.batches import BLANK, Group, Response, forward, hand_out, mini_batches, responses_of
-from tailrace.trainer.objective import Objective
+from tailrace.trainer.batches import mini_batches
+from tailrace.trainer.objective import Batch, Objective, Outputs, Scope, Term
+from tailrace.trainer.parts import BLANK, Part, forward, set_field, with_responses
 from tailrace.trainer.peers import ALONE, BUCKET, Peers, share_out
 from tailrace.trainer.policy import Policy
+from tailrace.trainer.terms import terms_for
 
 
 class Trainer:
-    """Every peer is given all the groups, and computes a part of them."""
+    """Every peer is given all the groups, and computes a share of them."""
 
-    def __init__(self, policy: Policy, settings: Settings) -> None:
+    def __init__(self, policy: Policy, settings: Settings, terms: Sequence[Term] | None = None) -> None:
+        """The loss is the sum of `terms`, which by default are those that the settings turn on."""
         self.policy, self._settings = policy, settings
-        self._advantages, self._objective = Advantages(settings), Objective(settings)
-        self._metrics = self._objective.metrics + ["value/loss", "value/mean"] * settings.has_value_head
+        self._objective = Objective(terms or terms_for(settings))
+        self._advantages = Advantages(settings) if "advantage" in self._objective.fields else None
+        self._head = replace(policy.head, entropy_in_loss="entropy" in self._objective.gradient_through)
         self.updates = 0
         """How many it has begun to apply."""
 
     def step(self, groups: Sequence[Group], lr: float, peers: Peers = ALONE) -> dict[str, float]:
-        groups = self._scored(groups)
-        updates, norms = self.prepare(groups, peers) * self._settings.train.passes, []
-        sums = torch.zeros(len(self._metrics) + 1, dtype=torch.float64)
+        """Train on the groups, which are left as they are, and return the step's metrics."""
+        groups, metrics = self._taking_part(groups), self._objective.metrics
+        updates = self.prepare(groups, peers) * self._settings.train.passes
+        sums = torch.zeros(len(metrics) + 1, dtype=torch.float64)
+        norms = []
         for update in updates:
             sums += self.backward(update, peers)
             self.updates += 1
@@ -41,125 +48,149 @@ class Trainer:
         if not self.policy.optimizer.weights_are_finite():
             raise Diverged(f"an update with a learning rate of {lr:g} made the weights overflow: lower train.lr")
         *totals, computed = sums.tolist()
-        counts = dict.fromkeys(self._metrics, computed) | {"loss": len(updates)}
+        counts = dict.fromkeys(metrics, computed) | {"loss": len(updates)}
         return {
-            "response_tokens": sum(response.length for response in responses_of(groups)),
+            "response_tokens": sum(sum(group.loss_lengths()) for group in groups),
             "computed_tokens": int(computed),
-            **{name: total / counts[name] for name, total in zip(self._metrics, totals, strict=True)},
+            **{name: total / counts[name] for name, total in zip(metrics, totals, strict=True)},
             "lr": lr,
             "grad_norm": fmean(norms),
             "skipped": sum(not math.isfinite(norm) for norm in norms),
         }
 
-    def prepare(self, groups: Sequence[Group], peers: Peers = ALONE) -> list[list[Group]]:
-        """Find all that the loss needs to know of each token. Returns, for each update, what has a gradient."""
-        settings, algorithm = self._settings, self._settings.algorithm
-        several = settings.train.mini_batches * settings.train.passes > 1
-        wanted = {
-            "old_logprobs": algorithm.correction != "ratio" and (several or algorithm.kl_reward_coef > 0),
-            "value": settings.has_value_head,
-            "reference": settings.has_reference and settings.lora.rank > 0,
-        }
-        names = [name for name in wanted if wanted[name]]
-        if for_advantages := settings.has_value_head or algorithm.kl_reward_coef > 0:
-            self._measure(groups, names, peers)
-        if settings.policy_coef:
+    def prepare(self, groups: Sequence[Group], peers: Peers = ALONE) -> list[list[Part]]:
+        """Add the per-token fields that the loss still needs. Return, for each update, what has a gradient."""
+        names = self._to_measure()
+        # If the advantages can do without, measuring waits for them, so that idle responses are not measured either.
+        measure_first = self._advantages is not None and not self._advantages.fields.isdisjoint(names)
+        if measure_first:
+            self._measure([Part.whole(group) for group in groups], names, peers)
+        if self._advantages is not None:
             self._advantages.assign(groups)
-        updates = [self._weighed(part) for part in mini_batches(groups, settings.train.mini_batches)]
-        if not for_advantages:
-            self._measure([group for update in updates for group in update], names, peers)
+        updates = []
+        for mini_batch in mini_batches(groups, self._settings.train.mini_batches):
+            self._weigh(mini_batch)
+            updates.append(self._with_gradient(mini_batch))
+        if names and not measure_first:
+            self._measure([part for update in updates for part in update], names, peers)
         return updates
 
-    def backward(self, groups: Sequence[Group], peers: Peers = ALONE) -> Tensor:
-        """Sum the gradients over the peers, whichever of them die -> the sums of the figures, and the token count."""
-        gradients, own = self.policy.optimizer.gradients, torch.zeros(len(self._metrics) + 1, dtype=torch.float64)
+    def backward(self, parts: Sequence[Part], peers: Peers = ALONE) -> Tensor:
+        """Sum the gradients over the peers, whichever of them die. Return the metrics' sums, and the token count."""
+        gradients, scope = self.policy.optimizer.gradients, self._objective.scope
+        own = torch.zeros(len(self._objective.metrics) + 1, dtype=torch.float64)
 
-        def work(given: list[Group]) -> None:
-            for batch in self.policy.shards.passes(given, self._settings.train.micro_batch_tokens):
+        def work(given: list[Part]) -> None:
+            for batch in self.policy.shards.passes(given, self._settings.train.micro_batch_tokens, scope):
                 if not batch:
                     forward(self.policy.model, BLANK)[0].mul(0).sum().backward()
                     continue
-                per_token = self._micro_batch(batch).cpu().double()
-                own.add_(torch.cat([per_token.sum(1), torch.tensor([per_token.shape[1]])]))
+                metrics = self._micro_batch(batch).cpu().double()
+                own.add_(torch.cat([metrics.sum(1), torch.tensor([metrics.shape[1]])]))
             self.policy.collect_gradients()
 
         while True:
-            sums, alive = share_out(groups, peers, work, own)
+            sums, alive = share_out(parts, scope, peers, work, own)
             if len(alive) == 1 or all(peers.all_reduce(bucket) == alive for bucket in gradients.split(BUCKET)):
                 return self.policy.shards.sum(sums)
-            gradients.zero_()  # some buckets have a dead peer's part and some do not
+            gradients.zero_()  # some buckets have a dead peer's share and some do not
             own.zero_()
 
-    def _scored(self, groups: Sequence[Group]) -> list[Group]:
-        """A response with no score takes no part in anything, unless rewards are not trained on."""
-        if not self._settings.policy_coef:
-            return list(groups)
-        return [Group(g.prompt, [response for response in g.responses if response.reward is not None]) for g in groups]
+    def _taking_part(self, groups: Sequence[Group]) -> list[Group]:
+        """Return copies that lack the responses with no loss token and, if rewards are trained on, with no score."""
+        copies = []
+        for group in groups:
+            kept = [index for index, own in enumerate(group.loss_segments()) if own]
+            if self._advantages is not None:
+                kept = [index for index in kept if group.responses[index].reward is not None]
+            if kept:
+                copies.append(with_responses(group, kept))
+        if not copies:
+            raise ValueError("no response of this step can be trained on")
+        return copies
 
-    def _weighed(self, groups: Sequence[Group]) -> list[Group]:
-        responses, limit = responses_of(groups), self._settings.rollout.max_response_tokens
-        weights = response_weights(
-            self._settings.algorithm.aggregation, [response.length for response in responses], limit
-        )
-        for response, weight in zip(responses, weights, strict=True):
-            response.per_token["weight"] = torch.full((response.length,), weight)
-        if not self._objective.only_policy:
-            return list(groups)
-        moving = [
-            Group(g.prompt, [response for response in g.responses if response.per_token["advantage"].any()])
-            for g in groups
-        ]
+    def _to_measure(self) -> list[str]:
+        """Return the fields that are needed, and that the trainer's own model must give before the first update."""
+        train = self._settings.train
+        for_advantages = set() if self._advantages is None else self._advantages.fields
+        available = {
+            # With one update they are the training pass's own, which is soon enough for the terms.
+            "old_logprobs": train.mini_batches * train.passes > 1 or "old_logprobs" in for_advantages,
+            "value": True,
+            "reference": self._settings.lora.rank > 0,  # without adapters, a stage has added it
+        }
+        return [name for name in available if available[name] and name in self._objective.fields | for_advantages]
+
+    def _weigh(self, groups: Sequence[Group]) -> None:
+        """Add "weight" to the groups of one update."""
+        lengths = [length for group in groups for length in group.loss_lengths()]
+        aggregation, limit = self._settings.algorithm.aggregation, self._settings.rollout.max_response_tokens
+        weights = torch.tensor(response_weights(aggregation, lengths, limit))
+        set_field(groups, "weight", weights.repeat_interleave(torch.tensor(lengths)))
+
+    def _with_gradient(self, groups: Sequence[Group]) -> list[Part]:
+        if not self._objective.skips_idle_responses:
+            return [Part.whole(group) for group in groups]
+        parts = []
+        for group in groups:
+            advantages = group.per_token["advantage"].split(group.loss_lengths())
+            moving = [own for own, advantage in zip(group.loss_segments(), advantages, strict=True) if advantage.any()]
+            if moving:
+                parts.append(Part(group, [index for own in moving for index in own]))
         # If there is none, one is computed all the same, so that the gap and the entropy are still measured.
-        return [group for group in moving if group.responses] or [Group(groups[0].prompt, responses[:1])]
+        return parts or [Part(groups[0], groups[0].loss_segments()[0])]
 
-    def _measure(self, groups: Sequence[Group], names: list[str], peers: Peers) -> None:
-        """A pass with no gradient, whose results every peer gets."""
-        if not names:
-            return
-        responses = responses_of(groups)
-        ends: dict[Response, int] = dict(
-            zip(responses, accumulate(response.length for response in responses), strict=True)
-        )
-        own = torch.zeros(len(names), ends[responses[-1]])
+    def _measure(self, parts: Sequence[Part], names: list[str], peers: Peers) -> None:
+        """Add these fields by a pass with no gradient, for every peer. Tokens outside the parts get zeros."""
+        starts: dict[Group, int] = {}
+        total = 0
+        for part in parts:  # no two are of one group
+            starts[part.group] = total
+            total += sum(part.group.loss_lengths())
+        own = torch.zeros(len(names), total)
 
-        def work(given: list[Group]) -> None:
-            for batch in self.policy.shards.passes(given, self._settings.train.micro_batch_tokens):
+        def work(given: list[Part]) -> None:
+            for batch in self.policy.shards.passes(given, self._settings.train.micro_batch_tokens, Scope.TOKEN):
                 found = self.policy.measure(batch or BLANK, names)
                 if batch:
-                    places = torch.cat([torch.arange(ends[a] - a.length, ends[a]) for a in responses_of(batch)])
+                    places = torch.cat([starts[part.group] + part.rows for part in batch])
                     own[:, places] = torch.stack([found[name] for name in names]).cpu()
 
-        for name, values in zip(names, self.policy.shards.sum(share_out(groups, peers, work, own)[0]), strict=True):
-            hand_out(responses, name, values)
+        sums, _ = share_out(parts, Scope.TOKEN, peers, work, own)
+        for name, values in zip(names, self.policy.shards.sum(sums), strict=True):
+            set_field(starts, name, values)
 
-    def _micro_batch(self, batch: list[Group]) -> Tensor:
-        """Forward and backward -> [figures, sampled tokens]."""
-        policy, objective, responses = self.policy, self._objective, responses_of(batch)
+    def _micro_batch(self, parts: list[Part]) -> Tensor:
+        """Go forward and backward, and return [metrics, loss tokens]."""
+        objective = self._objective
         with keeping_recipes():
-            hidden, targets = forward(policy.model, batch)
-        per_token = {
-            name: torch.cat([a.per_token[name] for a in responses]).to(targets.device)
-            for name in responses[0].per_token
-        }
-        per_token["targets"], lengths = targets, [response.length for response in responses]
-        ids = per_token["teacher_topk_ids"].long() if "teacher_topk_ids" in per_token else None
+            hidden, targets = forward(self.policy.model, parts)
+        batch = self._batch(parts, targets)
+        ids = batch.per_token["teacher_topk_ids"].long() if "buckets" in objective.gradient_through else None
+        top = hidden.detach().requires_grad_()  # where the two heads' gradients meet
+        values = self.policy.values(top) if "values" in objective.gradient_through else top.new_zeros(len(top))
 
         def chunk_loss(rows: slice, output: HeadOutput) -> Tensor:
-            return objective.terms(output, {name: values[rows] for name, values in per_token.items()})["loss"].sum()
+            chunk = Batch({name: field[rows] for name, field in batch.per_token.items()})
+            return objective(Outputs(*output, values[rows].detach()), chunk)["loss"].sum()
 
         def whole_loss(output: HeadOutput) -> Tensor:
-            return objective.terms(output, per_token, lengths)["loss"].sum()
+            return objective(Outputs(*output, values.detach()), batch)["loss"].sum()
 
-        top = hidden.detach().requires_grad_()  # where the two heads' gradients meet
-        if objective.by_response:
-            output = policy.head.backward_whole(top, targets, whole_loss, ids)
+        if objective.scope is Scope.TOKEN:
+            output = self._head.backward(top, targets, chunk_loss, ids)
         else:
-            output = policy.head.backward(top, targets, chunk_loss, ids)
-        terms = objective.terms(output, per_token, lengths)
-        if self._settings.has_value_head:
-            algorithm, values = self._settings.algorithm, policy.values(top)
-            errors = value_loss(values, per_token["value"], per_token["return"], algorithm.value_clip)
-            (share := algorithm.value_coef * per_token["weight"] * errors).sum().backward()
-            terms |= {"loss": terms["loss"] + share, "value/loss": errors, "value/mean": values}
+            output = self._head.backward_whole(top, targets, whole_loss, ids)
+        metrics = objective(Outputs(*output, values), batch)
+        if values.requires_grad:  # the output head has had its gradient, so this reaches only the value head
+            metrics["loss"].sum().backward()
         hidden.backward(top.grad)
-        return torch.stack([terms[name].detach().float() for name in self._metrics])
+        return torch.stack([metrics[name].detach().float() for name in objective.metrics])
+
+    def _batch(self, parts: list[Part], targets: Tensor) -> Batch:
+        """Gather the fields that the terms read, on the model's device."""
+        per_token = {"targets": targets}
+        for name in self._objective.fields & parts[0].group.per_token.keys():
+            per_token[name] = torch.cat([part.group.per_token[name][part.rows] for part in parts]).to(targets.device)
+        lengths = [part.lengths for part in parts]
+        return Batch(per_token, [length for own in lengths for length in own], [len(own) for own in lengths])

@@ -8,7 +8,6 @@ from tailrace.run.stages import roles
 from tailrace.run.workers.leases import Leases
 from tailrace.run.workers.link import Link
 from tailrace.run.workers.models import load_frozen
-from tailrace.trainer.from_record import as_paths
 
 
 def work(plan: Plan, rank: int, link: Link) -> None:
@@ -30,5 +29,5 @@ def work(plan: Plan, rank: int, link: Link) -> None:
             link.doing("idle", "waiting for responses")
         for row in link.take(arrived):
             link.doing("scoring", "scoring tokens")
-            scores = frozen.score(as_paths(row.group()), top_k)
+            scores = frozen.score(row.group(), top_k)
             leases.finish(row, dict(zip(role.adds, scores, strict=True)))

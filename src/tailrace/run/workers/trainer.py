@@ -24,7 +24,6 @@ from tailrace.run.workers.link import Link
 from tailrace.run.workers.models import take_device
 from tailrace.run.workers.replicas import checksum, sync_state
 from tailrace.system.resources import release_freed_memory
-from tailrace.trainer.from_record import as_paths
 from tailrace.trainer.peers import Shards
 from tailrace.trainer.policy import Policy
 from tailrace.trainer.step import Trainer
@@ -131,7 +130,7 @@ def _train(trainer: Trainer, client: Client, command: Train, settings: Settings,
     shards, updates = trainer.policy.shards, trainer.updates
     if not (rows := _read(client, command.rows, settings, peers, shards)):
         return Done()
-    groups = [as_paths(_group(row, command.step, settings)) for row in rows]
+    groups = [_group(row, command.step, settings) for row in rows]
     try:
         return Done({**trainer.step(groups, command.lr, peers)})
     except InputError as error:  # of the user's own loss or advantage

@@ -21,7 +21,6 @@ from tailrace.run.workers.models import load_frozen
 from tailrace.run.workers.replies import Event
 from tailrace.run.workers.scoring import Scoring, fill_in
 from tailrace.rundir.samples import Sample
-from tailrace.trainer.from_record import as_paths
 from tailrace.trainer.frozen import FrozenModel
 
 
@@ -89,5 +88,5 @@ def _divergence(
     total = 0.0
     for number, teacher in enumerate(teachers):
         own = [group for group in groups if settings.distill.teacher_for(group.prompt.data_source) == number]
-        total += teacher.divergence(student, list(map(as_paths, own)))
+        total += teacher.divergence(student, own)
     return total / sum(sum(group.loss_lengths()) for group in groups)

@@ -1,0 +1,204 @@
+"""The built-in terms of the loss. Their formulas are in `tailrace.algorithms`."""
+
+import torch
+from torch import Tensor
+
+from tailrace.algorithms.divergences import jsd, kl, kl_with_sampled_tail, sampled_kl
+from tailrace.algorithms.losses import cispo_loss, gspo_loss, importance_weights, ppo_loss, value_loss
+from tailrace.config.settings import LOSSES, AlgorithmSettings, DistillSettings, Settings
+from tailrace.errors import InputError
+from tailrace.trainer.custom import Custom
+from tailrace.trainer.objective import Batch, Outputs, Scope, Term
+
+
+def terms_for(settings: Settings) -> list[Term]:
+    """Return the terms that the settings turn on, in the order in which they are summed."""
+    algorithm, distill = settings.algorithm, settings.distill
+    correction = Correction(algorithm, sampled=distill.response_key is None)
+    terms: list[Term] = []
+    if settings.policy_coef:
+        terms.append(PolicyTerm(algorithm, settings.policy_coef, correction))
+    terms += [EntropyTerm(algorithm.entropy_coef), correction]
+    if settings.has_reference:
+        terms.append(KLTerm(algorithm))
+    if distill.teacher and distill.uses_top_k:
+        terms.append(TopKDistillationTerm(distill))
+    elif distill.teacher:
+        terms.append(SampledDistillationTerm(distill, correction))
+    if settings.has_value_head:
+        terms.append(ValueTerm(algorithm))
+    return terms
+
+
+class Correction(Term):
+    """The off-policy correction. It has no loss of its own: it reports the sampler's lag, and other terms ask it."""
+
+    gradient_through = ()
+    idle_without_advantage = True
+
+    def __init__(self, algorithm: AlgorithmSettings, sampled: bool) -> None:
+        """`sampled` is false if the responses come from the data, so that there is no gap to report."""
+        self._kind = algorithm.correction
+        self._cap = algorithm.correction_cap
+        self._weighs = self._kind in ("token", "sequence")
+        self.scope = Scope.RESPONSE if self._kind == "sequence" else Scope.TOKEN
+        self.fields = ("rollout_logprobs",) if self._kind == "ratio" else ("rollout_logprobs", "old_logprobs")
+        if sampled:
+            self.metrics += ("logprob_gap",)
+        if self._weighs:
+            self.metrics += ("correction/mean",)
+
+    def __call__(self, outputs: Outputs, batch: Batch) -> dict[str, Tensor]:
+        gap = self._at_start(outputs, batch) - batch.per_token["rollout_logprobs"]
+        return {"logprob_gap": gap.abs(), "correction/mean": self.weights(outputs, batch)}
+
+    def old_logprobs(self, outputs: Outputs, batch: Batch) -> Tensor:
+        """Return log p_old, [N], which a clipped loss measures its ratio from."""
+        return batch.per_token["rollout_logprobs"] if self._kind == "ratio" else self._at_start(outputs, batch)
+
+    def weights(self, outputs: Outputs, batch: Batch) -> Tensor:
+        """Return what each token's policy loss is multiplied by, [N]."""
+        if not self._weighs:
+            return torch.ones_like(outputs.logprobs)
+        old, sampler = self._at_start(outputs, batch), batch.per_token["rollout_logprobs"]
+        return importance_weights(old, sampler, self._cap, batch.lengths if self._kind == "sequence" else None)
+
+    def _at_start(self, outputs: Outputs, batch: Batch) -> Tensor:
+        """A step of one update does not measure `old_logprobs`, since they are the present ones."""
+        return batch.per_token.get("old_logprobs", outputs.logprobs.detach())
+
+
+class PolicyTerm(Term):
+    """The policy gradient, by PPO's, GSPO's or CISPO's loss, or by the user's."""
+
+    def __init__(self, algorithm: AlgorithmSettings, coef: float, correction: Correction) -> None:
+        self._algorithm, self._coef, self._correction = algorithm, coef, correction
+        if algorithm.loss not in LOSSES:
+            self._custom = Custom("algorithm.loss", algorithm.loss, ("logprobs", "old_logprobs", "advantages"))
+        self.scope = correction.scope if algorithm.loss in ("ppo", "cispo") else Scope.RESPONSE
+        self.fields = ("advantage", *correction.fields)
+        self.idle_without_advantage = algorithm.loss in LOSSES
+
+    def __call__(self, outputs: Outputs, batch: Batch) -> dict[str, Tensor]:
+        loss, clipped = self._loss(outputs.logprobs, self._correction.old_logprobs(outputs, batch), batch)
+        return {"loss": self._coef * self._correction.weights(outputs, batch) * loss, "clip_fraction": clipped}
+
+    def _loss(self, logprobs: Tensor, old: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        advantages, low, high = batch.per_token["advantage"], self._algorithm.clip_low, self._algorithm.clip_high
+        match self._algorithm.loss:
+            case "ppo":
+                return ppo_loss(logprobs, old, advantages, low=low, high=high, dual=self._algorithm.clip_dual)
+            case "gspo":
+                return gspo_loss(logprobs, old, advantages, batch.lengths, low=low, high=high)
+            case "cispo":
+                return cispo_loss(logprobs, old, advantages, low=low, high=high)
+        responses = zip(*(values.split(list(batch.lengths)) for values in (logprobs, old, advantages)), strict=True)
+        loss = torch.cat([self._custom(logprobs=new, old_logprobs=was, advantages=a) for new, was, a in responses])
+        if logprobs.requires_grad and not loss.requires_grad:
+            raise InputError("algorithm.loss returned a tensor that has no gradient with respect to logprobs")
+        return loss, torch.zeros_like(loss)
+
+
+class EntropyTerm(Term):
+    """The entropy bonus. With a coefficient of 0 it only reports the entropy."""
+
+    metrics = ("entropy",)
+
+    def __init__(self, coef: float) -> None:
+        self._coef = coef
+        self.gradient_through = ("entropy",) if coef else ()
+        self.idle_without_advantage = not coef
+
+    def __call__(self, outputs: Outputs, batch: Batch) -> dict[str, Tensor]:
+        if not self._coef:
+            return {"entropy": outputs.entropy}
+        return {"loss": -self._coef * outputs.entropy, "entropy": outputs.entropy}
+
+
+class KLTerm(Term):
+    """The KL penalty to the reference. If that is in the rewards alone, this only reports it."""
+
+    fields = ("reference",)
+    metrics = ("kl",)
+
+    def __init__(self, algorithm: AlgorithmSettings) -> None:
+        self._coef, self._estimator = algorithm.kl_coef, algorithm.kl_estimator
+        self.idle_without_advantage = not self._coef
+
+    def __call__(self, outputs: Outputs, batch: Batch) -> dict[str, Tensor]:
+        estimate = sampled_kl(outputs.logprobs, batch.per_token["reference"], self._estimator)
+        return {"loss": self._coef * estimate, "kl": estimate}
+
+
+class TopKDistillationTerm(Term):
+    """A divergence from the teacher, over its likeliest tokens and one bucket for all the rest."""
+
+    fields = ("teacher", "teacher_topk_ids", "teacher_topk_logprobs")
+    metrics = ("distill/loss", "distill/kl")
+    gradient_through = ("buckets",)
+
+    def __init__(self, distill: DistillSettings) -> None:
+        self._distill = distill
+
+    def __call__(self, outputs: Outputs, batch: Batch) -> dict[str, Tensor]:
+        distill, per_token = self._distill, batch.per_token
+        student, teacher = outputs.buckets, per_token["teacher_topk_logprobs"]
+        match distill.loss:
+            case "reverse_kl":
+                loss = kl(student, teacher)
+            case "forward_kl":
+                loss = kl(teacher, student)
+            case _:
+                loss = jsd(teacher, student, distill.jsd_beta)
+        in_tail = (per_token["teacher_topk_ids"] != per_token["targets"][:, None]).all(1)
+        if distill.response_key is not None:
+            # Responses from the data are no sample of the student's tail, which then counts as a single token.
+            in_tail = torch.zeros_like(in_tail)
+        return {
+            "loss": distill.coef * _limited(loss, distill.max_loss),
+            "distill/loss": loss,
+            "distill/kl": kl_with_sampled_tail(student, teacher, outputs.logprobs - per_token["teacher"], in_tail),
+        }
+
+
+class SampledDistillationTerm(Term):
+    """An estimate of the reverse KL to the teacher, from the sampled tokens alone."""
+
+    metrics = ("distill/loss", "distill/kl")
+
+    def __init__(self, distill: DistillSettings, correction: Correction) -> None:
+        self._distill, self._correction = distill, correction
+        self.fields = ("teacher",)
+        if distill.loss == "k1":
+            self.scope = correction.scope
+            self.fields += correction.fields
+
+    def __call__(self, outputs: Outputs, batch: Batch) -> dict[str, Tensor]:
+        distill, teacher = self._distill, batch.per_token["teacher"]
+        estimate = sampled_kl(outputs.logprobs, teacher, distill.loss)
+        found = {"distill/loss": estimate, "distill/kl": outputs.logprobs - teacher}
+        loss = _limited(estimate, distill.max_loss)
+        if distill.loss == "k1":  # its own gradient is 0 on average, so it serves as a reward
+            old = self._correction.old_logprobs(outputs, batch)
+            loss, found["clip_fraction"] = ppo_loss(outputs.logprobs, old, -loss.detach(), low=0.2, high=0.2, dual=3.0)
+            loss = self._correction.weights(outputs, batch) * loss
+        return found | {"loss": distill.coef * loss}
+
+
+class ValueTerm(Term):
+    """The value head's clipped squared error."""
+
+    fields = ("value", "return")
+    metrics = ("value/loss", "value/mean")
+    gradient_through = ("values",)
+
+    def __init__(self, algorithm: AlgorithmSettings) -> None:
+        self._coef, self._clip = algorithm.value_coef, algorithm.value_clip
+
+    def __call__(self, outputs: Outputs, batch: Batch) -> dict[str, Tensor]:
+        errors = value_loss(outputs.values, batch.per_token["value"], batch.per_token["return"], self._clip)
+        return {"loss": self._coef * errors, "value/loss": errors, "value/mean": outputs.values}
+
+
+def _limited(loss: Tensor, limit: float | None) -> Tensor:
+    return loss.clamp(-limit, limit) if limit else loss
