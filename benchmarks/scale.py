@@ -26,11 +26,12 @@ from tailrace.queue.layout import Column, Unit
 from tailrace.queue.messages import Commit, Fetch, Locate
 from tailrace.run import start
 from tailrace.run.admission import Admission
-from tailrace.run.rows import LEASE_S, PARTITION
+from tailrace.run.rows import PARTITION
+from tailrace.run.workers.leases import LEASE_S
 from tailrace.rundir.ledger import Ledger
 
 TARGET, GROUPS_PER_STEP, STALENESS = 2000, 1024, 2
-RESPONSES = ["prompt", "tokens", "loss_mask", "rollout_logprobs", "sample"]
+RESPONSES = ["segments", "tokens", "responses", "rollout_logprobs"]
 
 
 class Decisions:
@@ -73,16 +74,16 @@ class Decisions:
         self.queue.leases.expire(self.now)
         self.put(RESPONSES, 1, rows=batch.rows, leases=batch.leases, ack=True)
         self.idle.append(worker)
-        batch = self.take("reward", ["job", "sample"], LEASE_S)
-        self.put(["scored"], 1, rows=batch.rows, leases=batch.leases, ack=True)
-        (row,) = self.take("judge", ["job", "scored", "rollout_logprobs"], None).rows
+        batch = self.take("reward", ["job", "responses"], LEASE_S)
+        self.put(["scores"], 1, rows=batch.rows, leases=batch.leases, ack=True)
+        (row,) = self.take("judge", ["job", "scores", "rollout_logprobs"], None).rows
         entry = self.ledger[group := self.groups.pop(row)]
         entry.min_version, entry.max_version = self.began.pop(row), self.admission.version
         self.admission.finish(group, entry.min_version)
 
     def train(self) -> None:
         while not self.admission.expire() and (groups := self.admission.take_step(more_prompts=True)):
-            self.queue.locate(Locate(rows := [self.rows.pop(group) for group in groups], [*RESPONSES, "scored"]))
+            self.queue.locate(Locate(rows := [self.rows.pop(group) for group in groups], ["job", *RESPONSES, "scores"]))
             self.queue.clear(rows)
             self.queue.space.accounts["unit"].garbage.clear()
             self.lines += self.ledger.commit(self.admission.step, groups)

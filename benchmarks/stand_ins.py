@@ -22,14 +22,15 @@ import torch
 from tailrace.config import load_settings
 from tailrace.config.settings import Settings
 from tailrace.device import ACCELERATORS
+from tailrace.group import Group, Response, Segment
 from tailrace.queue.serving import allow_many_connections
 from tailrace.run.fleet.launcher import Machine
 from tailrace.run.messages import Done, Train
-from tailrace.run.rows import Job, Leases, connect
+from tailrace.run.rows import connect, to_fields, without_text
 from tailrace.run.workers import storage
+from tailrace.run.workers.leases import Leases
 from tailrace.run.workers.link import Link
 from tailrace.run.workers.weight_receiver import Receiver
-from tailrace.rundir.samples import Sample, SampleResponse
 from tailrace.system.child import Child
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -50,26 +51,27 @@ def settings_for(folder: Path, workers: int, steps: int, staleness: int) -> Sett
 
 def rollout(plan, link: Link) -> None:
     leases, seat = Leases(connect(plan.queue_address), "rollout", ["job"], link.name), Receiver(plan)  # noqa: F841
-    tokens = torch.ones(RESPONSES * TOKENS, dtype=torch.int32)
-    fields = {"prompt": tokens[:100], "tokens": tokens, "loss_mask": tokens.bool(), "rollout_logprobs": tokens.float()}
+    tokens = torch.ones(TOKENS, dtype=torch.int32)
+    segments = [Segment(tokens[:100]), *(Segment(tokens, 0, index) for index in range(RESPONSES))]
+    per_token = {"rollout_logprobs": torch.zeros(RESPONSES * TOKENS)}
     link.doing("idle", "waiting for prompts")
     for (row,) in leases.arrivals(lambda: 1, batches=1):
         link.doing("generating", "generating")
-        job = row.decode("job", Job)
+        job = row.job()
         time.sleep(random.lognormvariate(0, 0.3))
-        response = SampleResponse("word" * TOKENS, TOKENS, False, [(job.min_version, TOKENS)])
-        leases.finish(row, fields | {"sample": Sample(job.prompt.row, "", "say " * 100, 1, [response] * RESPONSES)})
+        response = Response(text="word" * TOKENS, length=TOKENS, versions=[(job.min_version, TOKENS)])
+        leases.finish(row, to_fields(Group(job.prompt, [response] * RESPONSES, segments, per_token)))
         link.doing("idle", "waiting for prompts")
 
 
 def reward(plan, link: Link) -> None:
-    leases = Leases(connect(plan.queue_address), "reward", ["job", "sample"], link.name)
+    leases = Leases(connect(plan.queue_address), "reward", ["job", "responses"], link.name)
     link.doing("scoring", "scoring")
     for rows in leases.arrivals(lambda: 256, batches=1):
         for row in rows:
-            for response in (sample := row.decode("sample", Sample)).responses:
+            for response in (responses := row.group().responses):
                 response.reward = random.random()
-            leases.finish(row, {"scored": sample.without_text()})
+            leases.finish(row, {"scores": list(map(without_text, responses))})
 
 
 def trainer(plan, link: Link, others: list[Link], note) -> None:

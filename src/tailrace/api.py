@@ -44,9 +44,9 @@ def evaluate(*sources: str | os.PathLike[str] | Mapping[str, Any], **settings: A
     if conflicts := evaluation_conflicts(resolved):
         raise InputError("\n".join(conflicts))
     with _without_secrets(resolved), _launcher(resolved) as launcher:
-        from tailrace.run import start
+        from tailrace.run import evaluation
 
-        return start.evaluate(resolved, launcher)
+        return evaluation.evaluate(resolved, launcher)
 
 
 @contextmanager

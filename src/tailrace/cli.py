@@ -13,7 +13,7 @@ from typer.core import TyperCommand
 
 import tailrace
 from tailrace.observe.terminal import printable
-from tailrace.run.interrupt import stop_signals
+from tailrace.run.stopping import stop_signals
 from tailrace.rundir.control import Control
 
 app = typer.Typer(

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tailrace.run.admission import Admission
-from tailrace.run.fleet.monitor import share_cores
+from tailrace.run.fleet.cores import share_cores
 
 
 def fill(admission, first):

@@ -14,7 +14,7 @@ from tailrace.config import load_settings
 from tailrace.errors import InputError, RunError
 from tailrace.run.fleet.placement import Placement
 from tailrace.run.fleet.pools import WorkerId
-from tailrace.run.fleet.reconciler import Replicas
+from tailrace.run.fleet.reconciler import Reconciler
 from tailrace.run.plan import Plan
 from tests.run import nodes
 from tests.services import ray_cluster
@@ -62,11 +62,12 @@ def test_pools_of_npus_ask_for_nothing_else_and_each_worker_sees_its_own(need, t
     words = ["train.workers=2", "train.shards=2", "rollout.engine=vllm", "rollout.tensor_parallel=2", "distill=t"]
     settings, seen = load_settings(*words, "data.val=v", "placement_timeout_s=60"), {}
     with ray_cluster(resources={"NPU": 6}, num_gpus=0), RayLauncher(settings) as launcher:
-        (placement := Placement(launcher, settings)).arrange(worker_ids := Replicas.of(settings).all())
+        reconciler = Reconciler(settings, placement := Placement(settings, launcher))
+        launcher.reserve(placement.arrange(worker_ids := reconciler.wanted()))
         for worker_id in worker_ids:
             while not placement.has_room(worker_id, essential=True):
                 time.sleep(0.05)
-            process, _ = placement.start(worker_id, Plan(settings, tmp_path))
+            process, _ = launcher.start(worker_id, placement.place(worker_id), Plan(settings, tmp_path))
             seen[worker_id] = psutil.Process(process.pid).environ().get("ASCEND_RT_VISIBLE_DEVICES")
             process.kill()
         groups = {each["name"].rpartition("-")[0]: each for each in ray.util.placement_group_table().values()}
@@ -82,7 +83,7 @@ def test_pools_of_npus_ask_for_nothing_else_and_each_worker_sees_its_own(need, t
         assert len({device for worker_id in owners for device in seen[worker_id].split(",")} & set("012345")) == 5
         assert seen["validator", 0] == seen["rollout", 0] and not seen["reward", 0]
 
-        placement.arrange([*worker_ids, extra := WorkerId("rollout", 1)])
+        launcher.reserve(placement.arrange([*worker_ids, extra := WorkerId("rollout", 1)]))
         monkeypatch.setattr(placement, "_timeout_s", 0.5)
         missing = "it needs 2 NPU on one node, and the whole run 7. The cluster has 6, of which 1 are free"
         with pytest.raises(RunError, match=f"no room for rollout worker 1 .*{missing}.* Add nodes"):
@@ -98,10 +99,10 @@ def test_a_worker_has_the_priority_of_other_processes_and_the_jobs_variables(nee
 
     settings, worker_id = load_settings(), WorkerId("trainer", 0)
     with ray_cluster(runtime_env={"env_vars": {"OF_THE_JOB": "kept"}}), RayLauncher(settings) as launcher:
-        (placement := Placement(launcher, settings)).arrange([worker_id])
+        launcher.reserve((placement := Placement(settings, launcher)).arrange([worker_id]))
         while not placement.has_room(worker_id, essential=True):
             time.sleep(0.05)
-        worker = psutil.Process(placement.start(worker_id, Plan(settings, tmp_path))[0].pid)
+        worker = psutil.Process(launcher.start(worker_id, placement.place(worker_id), Plan(settings, tmp_path))[0].pid)
         assert (worker.nice(), worker.environ()["OF_THE_JOB"]) == (psutil.Process().nice(), "kept")
 
 

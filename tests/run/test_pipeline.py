@@ -1,66 +1,110 @@
-"""The supervisor's side of a real queue, with this test as the workers."""
+"""Whatever dies and whenever, each prompt has one outcome and no token is too old."""
 
-from queue import SimpleQueue
+import random
 
-import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from tailrace.config import load_settings
-from tailrace.model.files import load_tokenizer
-from tailrace.queue import Server, StorageUnit
+from tailrace.group import Group, Response
 from tailrace.run.pipeline import Pipeline
-from tailrace.run.prompts import open_prompts
-from tailrace.run.rows import PARTITION, Job, connect, read_rows, to_batch
 from tailrace.rundir.checkpoints import Manifest
-from tailrace.rundir.samples import Sample, SampleResponse
+from tests.run.simulated import Prompts
+
+FAULTS = ["a worker dies", "storage dies", "a row is lost", "the trainers die"]
+WORK = ["admit", "take", "finish", "judge", "step"]
 
 
-@pytest.fixture
-def parts(tmp_path, tiny_model):
-    (file := tmp_path / "train.csv").write_text("prompt,answer\n" + "say 1,1\n" * 3)
-    settings = load_settings({"data": file}, "train.groups_per_step=3", "max_staleness=0", "data.shuffle=false")
-    prompts = open_prompts(settings, load_tokenizer(tiny_model()), (), training=True)
-    with Server(capacity_bytes=1 << 20) as queue, connect(queue.address) as client:
-        yield Pipeline(settings, prompts, queue, client, Manifest(identity={})), queue, client
+class Simulation:
+    """The queue, the stages and the trainers around a real pipeline. Each method is something that can happen next."""
+
+    def __init__(self, settings, prompts, rng):
+        self.settings, self.prompts, self.rng = settings, Prompts(prompts), rng
+        self.checkpoint, self.ledger, self.ledger_at_checkpoint, self.next_row = Manifest(identity={}), [], [], 0
+        self.the_trainers_die()
+
+    def the_trainers_die(self):
+        self.pipeline = Pipeline(self.settings, self.prompts, self.checkpoint)
+        self.ledger = list(self.ledger_at_checkpoint)
+        self.jobs, self.waiting, self.leased, self.events, self.lost, self.training = {}, [], {}, [], set(), {}
+
+    def admit(self):
+        self.pipeline.admit()
+        jobs = self.pipeline.unplaced()
+        rows = range(self.next_row, self.next_row + len(jobs))
+        self.pipeline.place(jobs, rows)
+        self.next_row, self.jobs, self.waiting = (
+            rows.stop,
+            self.jobs | dict(zip(rows, jobs, strict=True)),
+            [*self.waiting, *rows],
+        )
+        for row in self.pipeline.take_garbage():
+            del self.jobs[row]  # which fails if a row is cleared twice
+
+    def take(self):
+        if self.waiting and (row := self.waiting.pop(0)) in self.jobs:
+            self.leased[row] = self.rng.randint(self.jobs[row].min_version, self.pipeline.admission.version)
+
+    def finish(self):
+        if self.leased:
+            began = self.leased.pop(row := self.rng.choice(list(self.leased)))
+            if row in self.jobs and row not in self.lost:
+                versions = [(began, 1), (self.pipeline.admission.version, 1)]
+                rewards = self.rng.choice([(0, 1), (0, 1), (0, 1), (1, 1), (None, None)])
+                responses = [Response(versions=versions, reward=reward) for reward in rewards]
+                self.events.append((row, self.jobs[row].group, Group(self.jobs[row].prompt, responses)))
+
+    def judge(self):
+        if self.events:  # an event may come after its row has been lost
+            self.pipeline.judge(*self.events.pop(0))
+
+    def step(self):
+        pipeline = self.pipeline
+        if not self.training:
+            self.training = pipeline.take_step()
+        elif self.lost & self.training.keys() and self.rng.random() < 0.7:  # or the trainers had read them already
+            pipeline.undo_step(self.lost)
+            self.training = {}
+        else:
+            oldest = min(min(group.versions()) for group in self.training.values())
+            assert pipeline.step - 1 - oldest <= self.settings.max_staleness
+            self.ledger += pipeline.commit()[0]
+            pipeline.admission.version, self.training = pipeline.step, {}
+            if pipeline.step % 2 == 0:
+                still_open = [(entry.row, entry.epoch) for entry in pipeline.open_entries()]
+                position = pipeline.stream.position
+                self.checkpoint = Manifest(identity={}, step=pipeline.step, position=position, open_groups=still_open)
+                self.ledger_at_checkpoint = list(self.ledger)
+
+    def a_worker_dies(self):
+        self.waiting, self.leased = [*self.leased, *self.waiting], {}
+
+    def storage_dies(self):
+        self.lost |= self.jobs.keys()
+        self.pipeline.lose_rows()
+
+    def a_row_is_lost(self):
+        if self.jobs:
+            self.lost.add(row := self.rng.choice(list(self.jobs)))
+            self.pipeline.lose_rows([row])
 
 
-def take_jobs(client, count):
-    return read_rows(client, client.get_meta(["job"], count, PARTITION, task_name="worker"))
-
-
-def finish(client, row):
-    sample = Sample(row.decode("job", Job).prompt.row, "", "", None, [SampleResponse("", 1, False, [(0, 1)], 1.0)])
-    client.put(to_batch([{"scored": sample, "rollout_logprobs": 0}]), row.meta.copy())
-
-
-@pytest.mark.parametrize("fate", ["cleared", "lost"])
-def test_one_row_that_cannot_be_read_costs_no_other(parts, monkeypatch, fate):
-    pipeline, queue, client = parts
-    pipeline.admit()
-    rows, events, get_meta = take_jobs(client, 3), SimpleQueue(), client.get_meta
-    finish(client, rows[0])
-    finish(client, rows[2])
-    unit = StorageUnit(queue.address, capacity_bytes=1 << 30)  # with more room, so the next put goes there
-    finish(client, rows[1])
-
-    def with_a_mishap(*arguments, **options):
-        meta = get_meta(*arguments, **options)
-        monkeypatch.undo()
-        unit.close()
-        if fate == "cleared":
-            client.clear_samples(rows[1].meta)
-        return meta
-
-    monkeypatch.setattr(client, "get_meta", with_a_mishap)
-    pipeline.watch(events.put)
-    for _ in rows:
-        events.get(timeout=120)()
-    assert (pipeline.admission.ready, pipeline.admission.unfinished) == (2, 1)
-    pipeline.admit()
-    (again,) = take_jobs(client, 1)
-    assert again.decode("job", Job).prompt.row == 1
-    finish(client, again)
-    events.get(timeout=120)()
-    assert [sample.row for sample in pipeline.take_step().values()] == [0, 1, 2]
-
-    pipeline.undo_step()  # with nothing lost, nothing is generated again
-    assert [sample.row for sample in pipeline.take_step().values()] == [0, 1, 2]
+@settings(max_examples=200)
+@given(st.integers(1, 4), st.integers(0, 3), st.integers(1, 20), st.booleans(), st.booleans(), st.integers(0, 10**6))
+def test_through_any_faults_each_prompt_has_one_outcome(size, staleness, prompts, filtering, dropping, seed):
+    train = {"groups_per_step": size, "epochs": 2, "slow_groups": "drop" if dropping else "wait"}
+    chosen = load_settings({"train": train, "max_staleness": staleness, "algorithm": {"filter_groups": filtering}})
+    simulation, faults = Simulation(chosen, prompts, rng := random.Random(seed)), 12
+    for _ in range(20_000):
+        if simulation.pipeline.finished and not simulation.training:
+            break
+        faulty = faults > 0 and rng.random() < 0.04
+        faults -= faulty
+        getattr(simulation, rng.choice(FAULTS if faulty else WORK).replace(" ", "_"))()
+    assert simulation.pipeline.finished
+    ledger = simulation.ledger + simulation.pipeline.ledger.commit(0, trained=[])
+    assert sorted((entry.epoch, entry.row) for entry in ledger) == [(e, r) for e in range(2) for r in range(prompts)]
+    assert dropping or "stale" not in {entry.outcome for entry in ledger}
+    assert {entry.step for entry in ledger} - {None} == set(range(1, simulation.pipeline.step + 1))
+    simulation.admit()
+    assert simulation.jobs == {}  # every row has been cleared

@@ -83,12 +83,15 @@ def test_a_worker_that_would_get_other_weights_ends_the_run_by_name(run, tiny_mo
     plan, _ = check_input(settings, training=False)
     shutil.copy(tiny_model("llama", 1) / "model.safetensors", teacher)
     plan.for_role("rollout").check_models()  # which reads no teacher
-    (placement := Placement(launcher, settings)).arrange([post := WorkerId("validator", 0)])
-    refusal = r"distill.teacher: .*teacher has changed since the run started: model.safetensors has been rewritten"
-    with WorkerMonitor(placement, settings, lend_cores=False) as monitor, pytest.raises(InputError, match=refusal):
-        worker = monitor.start(post, plan)
-        while worker.status.state == "starting":
-            monitor.poll("the validator")
+    (placement := Placement(settings, launcher)).arrange([validator := WorkerId("validator", 0)])
+    with WorkerMonitor(launcher, placement, settings) as monitor:
+        worker, events = monitor.start(validator, plan), []
+        while worker.status.state == "starting" and not events:
+            events = list(monitor.poll("the validator"))
+    with pytest.raises(
+        InputError, match=r"distill.teacher: .*teacher has changed .*model.safetensors has been rewritten"
+    ):
+        raise events[0].error
 
 
 @pytest.fixture

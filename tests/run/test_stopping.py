@@ -10,7 +10,7 @@ import pytest
 
 import tailrace
 from tailrace.run.fleet.local import LocalLauncher
-from tailrace.run.interrupt import Interrupt
+from tailrace.run.stopping import Stopping
 from tailrace.rundir.directory import RunDirectory
 from tests import tiny
 
@@ -143,7 +143,7 @@ def test_a_finished_run_can_be_extended_in_another_precision_and_without_forks(r
 
 
 def test_a_second_ctrl_c_stops_at_once_but_a_second_sigterm_does_not():
-    with Interrupt() as interrupt:
+    with Stopping() as interrupt:
         signal.raise_signal(signal.SIGTERM)
         signal.raise_signal(signal.SIGTERM)
         assert interrupt.requested

@@ -14,7 +14,6 @@ import tailrace
 from tailrace.cli import app
 from tailrace.config import load_settings
 from tailrace.errors import InputError
-from tailrace.run.fleet.reconciler import Replicas
 from tailrace.run.workers.replicas import checksum, sync_state
 from tailrace.rundir.control import Control
 from tests.comm.common import found, together
@@ -81,16 +80,6 @@ def test_a_newcomer_heals_even_if_its_source_dies_halfway(tiny_model, address):
     )
     assert isinstance(ends[0], ConnectionError) and ends[1:] == [None, None]
     assert checksum(trainers[1].policy.optimizer) == checksum(trainers[2].policy.optimizer)
-
-
-def test_restarts_are_bounded_unless_the_run_gets_further():
-    replicas = Replicas.of(load_settings("max_restarts=1"))
-    for step in (1, 2):
-        replicas.reached(step)
-        for rank in (0, 1):
-            assert replicas.count_death("trainer", rank, "it died") is None
-    replicas.reached(2)  # again, after going back to a checkpoint
-    assert "it died\nIt has used up max_restarts=1" in str(replicas.count_death("trainer", 0, "it died"))
 
 
 def test_status_and_scale_on_a_live_run(run):

@@ -1,79 +1,100 @@
 """Having the trainers write: checkpoints, the exported model, and the weights for a validation."""
 
 import errno
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
+import msgspec
+
 from tailrace.config import dump_settings
 from tailrace.run.messages import Command, Export, Save, SaveForValidation
+from tailrace.run.pipeline import Pipeline
 from tailrace.run.plan import Plan
-from tailrace.run.trainers import Trainers, Until
+from tailrace.run.trainers import Trainers
+from tailrace.run.waiting import Waiting, pause
 from tailrace.rundir.checkpoints import Manifest
 from tailrace.rundir.directory import RunDirectory
+from tailrace.system.disk import RETRY_S
 
 
 class Saver:
-    """Each write waits for a disk that is full. Meanwhile, and while files are read, the other workers are served."""
+    """Each write waits for a disk that is full."""
 
-    def __init__(self, plan: Plan, directory: RunDirectory, trainers: Trainers, until: Until) -> None:
-        self._plan, self._directory, self._trainers, self._until = plan, directory, trainers, until
+    def __init__(
+        self, plan: Plan, began_at: Manifest, directory: RunDirectory, pipeline: Pipeline, trainers: Trainers
+    ) -> None:
+        self._plan, self._began_at, self._directory = plan, began_at, directory
+        self._pipeline, self._trainers = pipeline, trainers
         self._exports = [directory.model, directory.adapter] if plan.settings.lora.rank else [directory.model]
 
-    def checkpoint(self, manifest: Manifest) -> None:
+    def checkpoint(self, time_s: float, unvalidated: list[int]) -> Waiting[None]:
         """A model that is already there is renewed too, so that it never lags behind the checkpoints."""
-        self._trainers.check_alike()
-        self._patiently(partial(self._checkpoint, manifest))
+        yield from self._trainers.check_alike()
+        pipeline = self._pipeline
+        manifest = msgspec.structs.replace(
+            self._began_at,
+            fingerprints=self._plan.fingerprints,
+            step=pipeline.step,
+            time_s=time_s,
+            position=pipeline.stream.position,
+            open_groups=[(entry.row, entry.epoch) for entry in pipeline.open_entries()],
+            ledger_bytes=self._directory.flush(),
+            unvalidated=unvalidated,
+            at_broken_row=pipeline.broken_row is not None,
+        )
+        yield from self._patiently(partial(self._write_checkpoint, manifest))
         self._directory.note_saved()
         if self._directory.model.has_weights():
-            self.export(manifest.step)
+            yield from self.export()
 
-    def export(self, step: int) -> None:
-        """Call it when the trainers have the weights of that step's checkpoint."""
-        checkpoint = self._directory.checkpoints.digest(step)
+    def export(self) -> Waiting[None]:
+        """Call it after `checkpoint`, and before the next step."""
+        checkpoint = self._directory.checkpoints.digest(self._pipeline.step)
         if not all(folder.holds(checkpoint) for folder in self._exports):
-            self._patiently(partial(self._export, step, checkpoint))
+            yield from self._patiently(partial(self._write_export, checkpoint))
 
-    def keep_for_validation(self, step: int) -> None:
-        def keep() -> None:
-            with self._directory.checkpoints.keeping(step) as file:
-                self._ask(SaveForValidation(str(file)), "weights to be written for validation")
+    def keep_for_validation(self) -> Waiting[None]:
+        yield from self._patiently(self._write_for_validation)
 
-        self._patiently(keep)
-
-    def _checkpoint(self, manifest: Manifest) -> None:
+    def _write_checkpoint(self, manifest: Manifest) -> Waiting[None]:
         checkpoints, settings = self._directory.checkpoints, self._plan.settings
         if manifest.step in checkpoints.steps():
             checkpoints.amend(manifest)
             return
         with checkpoints.saving(manifest, dump_settings(settings), settings.train.keep_checkpoints) as draft:
-            written = self._ask(Save(str(draft.folder)), "the checkpoint to be written")
+            written = yield from self._ask(Save(str(draft.folder)), "the checkpoint to be written")
             draft.checksums.update({file.name: value for file, value in written.items()})
 
-    def _export(self, step: int, checkpoint: str) -> None:
+    def _write_export(self, checkpoint: str) -> Waiting[None]:
         with ExitStack() as stack:
             drafts = [str(stack.enter_context(folder.drafting())) for folder in self._exports]
-            written = self._ask(Export(*drafts), "the model to be written")
-            thread = stack.enter_context(ThreadPoolExecutor(1))
+            written = yield from self._ask(Export(*drafts), "the model to be written")
+            thread = stack.enter_context(ThreadPoolExecutor(1))  # the old model is read before it is deleted
             for folder in self._exports:
-                installing = thread.submit(folder.install, step, checkpoint, written)
+                installing = thread.submit(folder.install, self._pipeline.step, checkpoint, written)
                 while not wait([installing], timeout=0.1).done:
-                    self._serve_workers("the model to be put in place", 0.1)
+                    yield "the model to be put in place"
                 installing.result()
 
-    def _ask(self, command: Command, waiting_for: str) -> dict[Path, str]:
+    def _write_for_validation(self) -> Waiting[None]:
+        with self._directory.checkpoints.keeping(self._pipeline.step) as file:
+            yield from self._ask(SaveForValidation(str(file)), "weights to be written for validation")
+
+    def _ask(self, command: Command, waiting_for: str) -> Waiting[dict[Path, str]]:
         """Return the checksums of the files that the trainers wrote."""
-        replies = self._trainers.ask_one(command, waiting_for)
+        replies = yield from self._trainers.ask_one(command, waiting_for)
         if failed := [reply.error for reply in replies if reply.error]:
             raise OSError(errno.EIO, failed[0])
         return {Path(file): value for reply in replies for file, value in reply.files.items()}
 
-    def _patiently(self, write: Callable[[], None]) -> None:
-        self._directory.patience.write(write, pause=partial(self._serve_workers, "room on the disk"))
-
-    def _serve_workers(self, waiting_for: str, seconds: float) -> None:
-        end = time.monotonic() + seconds
-        self._until(waiting_for, lambda: time.monotonic() > end or None)
+    def _patiently(self, write: Callable[[], Waiting[None]]) -> Waiting[None]:
+        deadline = None
+        while True:
+            try:
+                return (yield from write())
+            except OSError as error:
+                deadline = self._directory.patience.allow_retry(error, deadline)
+            yield from pause("room on the disk", RETRY_S)

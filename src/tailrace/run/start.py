@@ -20,21 +20,26 @@ from tailrace.observe.terminal import TerminalView
 from tailrace.observe.timeline import Timeline
 from tailrace.queue import Server
 from tailrace.queue.serving import allow_many_connections
+from tailrace.run.balance import Balance
 from tailrace.run.checks import check_input, identify
 from tailrace.run.fleet.launcher import Launcher
 from tailrace.run.fleet.monitor import WorkerMonitor
 from tailrace.run.fleet.placement import Placement
-from tailrace.run.fleet.pools import WorkerId
-from tailrace.run.fleet.reconciler import Replicas
-from tailrace.run.interrupt import Interrupt
-from tailrace.run.messages import Validate
+from tailrace.run.fleet.reconciler import Reconciler
+from tailrace.run.loop import TrainingLoop
+from tailrace.run.meter import Meter
 from tailrace.run.origin import Origin, find_origin
 from tailrace.run.pipeline import Pipeline
 from tailrace.run.plan import Plan
+from tailrace.run.recorder import Recorder
 from tailrace.run.rows import connect
+from tailrace.run.saving import Saver
 from tailrace.run.space import check_space
+from tailrace.run.stopping import Stopping
+from tailrace.run.store import RowStore
 from tailrace.run.supervisor import Supervisor
-from tailrace.run.trainers import StateLost
+from tailrace.run.trainers import ShardedTrainers, StateLost, Trainers
+from tailrace.run.validation import Validation
 from tailrace.rundir.directory import FORMAT, About, RunDirectory
 from tailrace.rundir.resuming import listed
 from tailrace.system.disk import PATIENCE_S
@@ -50,9 +55,10 @@ def train(settings: Settings, launcher: Launcher) -> list[Metrics]:
     pyarrow.default_memory_pool().release_unused()
     release_freed_memory()
     allow_many_connections()
-    replicas, identity = Replicas.of(settings), identify(settings, plan.model_folder, prompts)
-    (placement := Placement(launcher, settings)).arrange(replicas.all())
-    shared_cores = settings.launcher == "local" and placement.kind == CPU
+    identity = identify(settings, plan.model_folder, prompts)
+    reconciler = Reconciler(settings, Placement(settings, launcher))
+    launcher.reserve(reconciler.arrange([]))
+    shared_cores = settings.launcher == "local" and launcher.kind == CPU
     with ExitStack() as stack:
         view = stack.enter_context(TerminalView())
         view.setFormatter(_Scrubbing(settings))
@@ -69,10 +75,11 @@ def train(settings: Settings, launcher: Launcher) -> list[Metrics]:
         directory.describe(About(FORMAT, shared_cores, saved=origin.step > 0))
         timeline = stack.enter_context(closing(directory.open_timeline(partial(scrub, settings=settings))))
         stack.enter_context(directory.loggers).open(settings.log, directory.path, public_settings(settings), timeline)
-        interrupt = stack.enter_context(Interrupt())
+        stopping = stack.enter_context(Stopping())
+        launch = _Launch(plan, prompts, launcher, reconciler, directory, timeline, view, stopping)
         while True:
             try:
-                step = _train_from(origin, plan, prompts, placement, replicas, directory, timeline, view, interrupt)
+                step = launch.train_from(origin)
                 break
             except StateLost as cause:
                 log.warning("%s", cause)
@@ -93,82 +100,75 @@ class _Scrubbing(logging.Formatter):
         return scrub(super().format(record), self._settings)
 
 
-def _train_from(
-    origin: Origin,
-    plan: Plan,
-    prompts: PromptSet,
-    placement: Placement,
-    replicas: Replicas,
-    directory: RunDirectory,
-    timeline: Timeline,
-    view: TerminalView,
-    interrupt: Interrupt,
-) -> int:
-    """Returns the last step. Every worker starts anew, since the engines may have versions that the trainers lost."""
-    settings, manifest, resumed = plan.settings, origin.manifest, origin.step > 0
-    directory.go_back_to(manifest)
-    # New settings replace the checkpoint's only once a step has been taken with them.
-    directory.write_settings(directory.settings_at(origin.step) if resumed else settings)
-    record_settings = partial(directory.write_settings, settings, origin.changes)
-    view.begin(origin.step, origin.last_step)
-    view.say(f"{f'Resuming after step {origin.step}' if resumed else 'Starting'} in {directory.path}")
-    if origin.changes and origin.steps_left:
-        view.say(f"Changed from step {origin.step + 1} on: {listed(origin.changes)}")
-    with ExitStack() as stack:
-        # The supervisor gives storage up once it has been silent for this long, and no sooner must anyone else.
-        queue = Server(
-            host=placement.interface, capacity_bytes=0, unit_timeout_s=settings.silence_s, units_may_return=False
-        )
-        stack.enter_context(queue)
-        # The monitor ends whoever freezes, and says so. The limit is for those on a node that it can no longer reach.
-        coordinator = stack.enter_context(Coordinator(placement.interface, silence_s=settings.silence_s + 3))
-        checkpoint = directory.checkpoints.folder(manifest.step) if resumed else None
-        plan = dataclasses.replace(
-            plan,
-            queue_address=queue.address,
-            comm_address=coordinator.address,
-            mark=directory.mark,
-            checkpoint=checkpoint,
-            step=manifest.step,
-        )
-        client = stack.enter_context(connect(queue.address, _STORAGE_TIMEOUT_S))
-        pipeline = Pipeline(settings, prompts, queue, client, manifest)
-        stack.callback(_close_logs, directory, pipeline)
-        lend_cores = settings.max_staleness > 0 and placement.kind == CPU
-        monitor = stack.enter_context(WorkerMonitor(placement, settings, timeline, lend_cores=lend_cores))
-        Supervisor(
-            plan,
-            manifest,
+@dataclasses.dataclass
+class _Launch:
+    """What lasts for as long as the command does, however often the run goes back to a checkpoint."""
+
+    plan: Plan
+    prompts: PromptSet
+    launcher: Launcher
+    reconciler: Reconciler
+    directory: RunDirectory
+    timeline: Timeline
+    view: TerminalView
+    stopping: Stopping
+
+    def train_from(self, origin: Origin) -> int:
+        """Return the last step. Every worker starts anew, as engines may have versions that the trainers lost."""
+        settings, directory, interface = self.plan.settings, self.directory, self.launcher.interface
+        directory.go_back_to(origin.manifest)
+        directory.write_settings(directory.settings_at(origin.step) if origin.step else settings)
+        self.view.begin(origin.step, origin.last_step)
+        self.view.say(f"{f'Resuming after step {origin.step}' if origin.step else 'Starting'} in {directory.path}")
+        if origin.changes and origin.steps_left:
+            self.view.say(f"Changed from step {origin.step + 1} on: {listed(origin.changes)}")
+        with ExitStack() as stack:
+            # The supervisor gives storage up once it has been silent for this long, and no sooner must anyone else.
+            queue = Server(host=interface, capacity_bytes=0, unit_timeout_s=settings.silence_s, units_may_return=False)
+            stack.enter_context(queue)
+            # The monitor ends whoever freezes, and says so. This limit is for a node that it can no longer reach.
+            coordinator = stack.enter_context(Coordinator(interface, silence_s=settings.silence_s + 3))
+            plan = dataclasses.replace(
+                self.plan,
+                queue_address=queue.address,
+                comm_address=coordinator.address,
+                mark=directory.mark,
+                checkpoint=directory.checkpoints.folder(origin.step) if origin.step else None,
+                step=origin.step,
+            )
+            pipeline = Pipeline(settings, self.prompts, origin.manifest)
+            store = RowStore(queue, stack.enter_context(connect(queue.address, _STORAGE_TIMEOUT_S)), pipeline)
+            stack.callback(self._close_logs, pipeline)
+            lend = settings.max_staleness > 0 and self.launcher.kind == CPU
+            monitor = WorkerMonitor(self.launcher, self.reconciler.placement, settings, self.timeline, lend_cores=lend)
+            loop = self._make_loop(origin, pipeline, store, stack.enter_context(monitor))
+            Supervisor(plan, loop, self.launcher, directory, self.view).run()
+            return pipeline.step
+
+    def _make_loop(self, origin: Origin, pipeline: Pipeline, store: RowStore, monitor: WorkerMonitor) -> TrainingLoop:
+        settings, manifest = self.plan.settings, origin.manifest
+        shards = settings.train.shards
+        trainers = ShardedTrainers(self.reconciler.sizes["trainer"], shards) if shards > 1 else Trainers()
+        balance = Balance(settings) if Balance.applies(settings, self.launcher.kind) else None
+        meter = Meter(monitor, manifest.time_s)
+        return TrainingLoop(
+            settings.train,
             origin.last_step,
             pipeline,
-            placement,
+            store,
+            trainers,
+            Validation(bool(settings.data.val), manifest.unvalidated, self.directory, self.view),
+            Saver(self.plan, manifest, self.directory, pipeline, trainers),
+            Recorder(settings, origin.changes, self.directory, self.view, meter, balance),
             monitor,
-            replicas,
-            directory,
-            view,
-            interrupt,
-            record_settings,
-        ).run()
-        return pipeline.admission.step
+            self.reconciler,
+            self.stopping,
+        )
 
-
-def _close_logs(directory: RunDirectory, pipeline: Pipeline) -> None:
-    """A failure here must not hide the one that ended the run."""
-    try:
-        directory.write_workers([])
-        directory.add_to_ledger(pipeline.open_entries())
-    except RunError as error:
-        log.warning("%s", error)
-
-
-def evaluate(settings: Settings, launcher: Launcher) -> Metrics:
-    plan, _ = check_input(settings, training=False)
-    (placement := Placement(launcher, settings)).arrange([worker_id := WorkerId("validator", 0)])
-    with WorkerMonitor(placement, settings, lend_cores=False) as monitor:
-        while not placement.has_room(worker_id, essential=True):
-            monitor.poll("room for the validator")
-        validator = monitor.start(worker_id, plan)
-        validator.send(Validate(0))
-        while not validator.replies:
-            monitor.poll("validation")
-        return validator.replies[0].metrics
+    def _close_logs(self, pipeline: Pipeline) -> None:
+        """A failure here must not hide the one that ended the run."""
+        try:
+            self.directory.write_workers([])
+            self.directory.add_to_ledger(pipeline.open_entries())
+        except RunError as error:
+            log.warning("%s", error)

@@ -1,18 +1,15 @@
 """The supervisor's side of the trainers. All that hold the state are alike, so any one can speak for the rest."""
 
 import dataclasses
-from collections.abc import Callable
 from itertools import count
-from typing import Any
 
 from tailrace.errors import Diverged
 from tailrace.observe.metrics import Metrics
-from tailrace.run.fleet.monitor import Worker, WorkerMonitor
-from tailrace.run.fleet.pools import WorkerId
+from tailrace.run.fleet.reconciler import TrainerState
+from tailrace.run.fleet.worker import Worker
 from tailrace.run.messages import JOINING, AddReplicas, Checksum, Command, Done, Publish, Train
 from tailrace.run.plan import Plan
-
-Until = Callable[[str, Callable[[], Any]], Any]
+from tailrace.run.waiting import Waiting, until
 
 _UNLIKE = "the trainers no longer have the same weights; the same command resumes from the checkpoint"
 
@@ -22,15 +19,20 @@ class StateLost(Exception):
 
 
 class Trainers:
-    def __init__(self, monitor: WorkerMonitor, plan: Plan, until: Until) -> None:
-        self.active: list[Worker] = []
-        """Those that hold the state, oldest first."""
+    fixed_size: int | None = None
+
+    def __init__(self) -> None:
         self.busy = False
         """Whether a command is under way, or was when an error ended the wait for it."""
-        self._monitor, self._plan, self._until = monitor, plan, until
-        self._replicas, self._newcomers = count(), dict[int, Worker]()
+        self._active: list[Worker] = []  # those that hold the state, oldest first
+        self._replicas = count()
+        self._newcomers: dict[int, Worker] = {}  # by replica
+        self._replies: dict[Worker, Done] = {}
         self._publisher: Worker | None = None
-        self._asked: Worker | None = None  # by the latest `ask_one`
+
+    @property
+    def state(self) -> TrainerState:
+        return TrainerState([worker.rank for worker in self._active], self.busy, self.fixed_size)
 
     @property
     def joining(self) -> bool:
@@ -43,102 +45,97 @@ class Trainers:
     @property
     def publisher_lost(self) -> bool:
         """Engines get the weights from the publisher itself, and some may not have the newest yet."""
-        return self._publisher is not None and self._publisher not in self.active
+        return self._publisher is not None and self._publisher not in self._active
 
-    def must_regroup(self, size: int) -> bool:
-        """Whether there can be this many only by way of a checkpoint."""
-        return False
+    def plan_for(self, rank: int, plan: Plan) -> Plan:
+        return dataclasses.replace(plan, replica=next(self._replicas))
 
-    def start(self, worker_id: WorkerId) -> None:
-        replica = next(self._replicas)
-        worker = self._monitor.start(worker_id, dataclasses.replace(self._plan, replica=replica))
-        if replica:
-            self._newcomers[replica] = worker
+    def add(self, worker: Worker, plan: Plan) -> None:
+        """The first loads the weights. Any other gets them from its peers."""
+        if plan.replica:
+            self._newcomers[plan.replica] = worker
         else:
-            self.active.append(worker)
+            self._active.append(worker)
 
     def forget(self, worker: Worker, cause: str) -> None:
         self._newcomers = {replica: other for replica, other in self._newcomers.items() if other is not worker}
-        self.active = [other for other in self.active if other is not worker]
-        if not self.active:
+        self._active = [other for other in self._active if other is not worker]
+        self._replies.pop(worker, None)
+        if not self._active:
             raise StateLost(f"{cause}, and no other trainer has the weights")
 
-    def await_founder(self) -> None:
-        self._replies(self.active, "the trainer to load the model")
+    def hear(self, worker: Worker, reply: Done) -> None:
+        self._replies[worker] = reply
 
-    def admit(self) -> None:
-        replicas = self.ask_all(AddReplicas(), "new trainers to get the weights")[0].replicas
-        self.active += [self._newcomers.pop(replica) for replica in replicas if replica in self._newcomers]
+    def await_founders(self) -> Waiting[None]:
+        yield from self._await_replies(self._active, "the trainer to load the model")
 
-    def publish(self, version: int) -> None:
-        self.ask_one(Publish(version), "weights to be published")
-        self._publisher = self._asked
+    def admit_newcomers(self) -> Waiting[None]:
+        replies = yield from self._ask(self._active, AddReplicas(), "new trainers to get the weights")
+        self._active += [self._newcomers.pop(replica) for replica in replies[0].replicas if replica in self._newcomers]
 
-    def check_alike(self) -> None:
-        """A difference can only come from faulty hardware or a fault in Tailrace, and must not reach a checkpoint."""
-        if len(self.active) > 1 and len({done.checksum for done in self.ask_all(Checksum(), "checksums")}) > 1:
-            raise Diverged(_UNLIKE)
-
-    def train(self, command: Train) -> tuple[Metrics, str]:
+    def train(self, command: Train) -> Waiting[tuple[Metrics, str]]:
         """Return the step's metrics, which are empty if it was not taken, and any error of the user's own code.
 
         A trainer that met such an error has left the others, and still has the state from before the step. So if
         they went on to take it, it no longer counts as one of them.
         """
-        replies = self.ask_all(command, f"step {command.step}")
+        replies = yield from self._ask(self._active, command, f"step {command.step}")
         metrics = next((reply.metrics for reply in replies if reply.metrics), {})
         if metrics:
-            self.active = [worker for worker, reply in zip(self.active, replies, strict=True) if reply.metrics]
+            self._active = [worker for worker, reply in zip(self._active, replies, strict=True) if reply.metrics]
         return metrics, next((reply.error for reply in replies if reply.error), "")
 
-    def ask_all(self, command: Command, waiting_for: str) -> list[Done]:
-        for worker in self.active:
+    def publish(self, version: int) -> Waiting[None]:
+        yield from self.ask_one(Publish(version), "weights to be published")
+        self._publisher = self._active[0]
+
+    def check_alike(self) -> Waiting[None]:
+        """A difference can only come from faulty hardware or a fault in Tailrace, and must not reach a checkpoint."""
+        if len(self._active) > (shards := len(self._first_replica())):
+            checksums = [reply.checksum for reply in (yield from self._ask(self._active, Checksum(), "checksums"))]
+            if checksums[shards:] != checksums[:-shards]:
+                raise Diverged(_UNLIKE)
+
+    def ask_one(self, command: Command, waiting_for: str) -> Waiting[list[Done]]:
+        """Ask the oldest replica, and return a reply for each of its shards. If it dies, the next is asked."""
+        while not (replies := (yield from self._ask(self._first_replica(), command, waiting_for))):
+            pass
+        return replies
+
+    def _first_replica(self) -> list[Worker]:
+        return self._active[:1]
+
+    def _ask(self, asked: list[Worker], command: Command, waiting_for: str) -> Waiting[list[Done]]:
+        for worker in asked:
             worker.send(command)
-        return self._replies(self.active, waiting_for)
+        return (yield from self._await_replies(asked, waiting_for))
 
-    def ask_one(self, command: Command, waiting_for: str) -> list[Done]:
-        """Ask one replica, and return a reply for each of its shards. If it dies, the next is asked."""
-        while True:
-            self._asked = self.active[0]
-            self._asked.send(command)
-            if replies := self._replies([self._asked], waiting_for):
-                return replies
-
-    def _replies(self, asked: list[Worker], waiting_for: str) -> list[Done]:
-        """Of those that live to give one."""
+    def _await_replies(self, asked: list[Worker], waiting_for: str) -> Waiting[list[Done]]:
+        """Return the replies of those that live to give one."""
         self.busy = True
-        self._until(waiting_for, lambda: all(worker.replies or worker not in self.active for worker in asked) or None)
+        yield from until(waiting_for, lambda: all(each in self._replies or each not in self._active for each in asked))
         self.busy = False
-        replies = [worker.replies.pop() for worker in asked if worker in self.active]
-        return [reply for reply in replies if isinstance(reply, Done)]
+        return [self._replies.pop(worker) for worker in asked if worker in self._active]
 
 
 class ShardedTrainers(Trainers):
-    """All begin together, and none can be replaced alone. The shards of the first replica speak for the rest."""
+    """All begin together, and none can be replaced alone."""
 
-    def __init__(self, monitor: WorkerMonitor, plan: Plan, until: Until, size: int) -> None:
-        super().__init__(monitor, plan, until)
-        self._size, self._shards = size, plan.settings.train.shards
+    fixed_size: int
 
-    def must_regroup(self, size: int) -> bool:
-        return size != self._size
+    def __init__(self, size: int, shards: int) -> None:
+        super().__init__()
+        self.fixed_size, self._shards = size, shards
 
-    def start(self, worker_id: WorkerId) -> None:
-        plan = dataclasses.replace(
-            self._plan, replica=worker_id.rank // self._shards, replicas=self._size // self._shards
-        )
-        self.active = sorted([*self.active, self._monitor.start(worker_id, plan)], key=lambda worker: worker.rank)
+    def plan_for(self, rank: int, plan: Plan) -> Plan:
+        return dataclasses.replace(plan, replica=rank // self._shards, replicas=self.fixed_size // self._shards)
+
+    def add(self, worker: Worker, plan: Plan) -> None:
+        self._active = sorted([*self._active, worker], key=lambda each: each.rank)
 
     def forget(self, worker: Worker, cause: str) -> None:
         raise StateLost(f"{cause}, and held a shard of the weights")
 
-    def check_alike(self) -> None:
-        sums = [done.checksum for done in self.ask_all(Checksum(), "checksums")] if self._size > self._shards else []
-        if sums[self._shards :] != sums[: -self._shards]:
-            raise Diverged(_UNLIKE)
-
-    def ask_one(self, command: Command, waiting_for: str) -> list[Done]:
-        for worker in (first := self.active[: self._shards]):
-            worker.send(command)
-        self._asked = first[0]
-        return self._replies(first, waiting_for)
+    def _first_replica(self) -> list[Worker]:
+        return self._active[: self._shards]

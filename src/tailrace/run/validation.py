@@ -6,7 +6,7 @@ A version's weights wait in a file, so that they outlast any worker, and the run
 from collections.abc import Iterable
 
 from tailrace.observe.terminal import TerminalView
-from tailrace.run.fleet.monitor import Worker
+from tailrace.run.fleet.worker import Worker
 from tailrace.run.messages import Validate, Validated
 from tailrace.rundir.directory import RunDirectory
 
@@ -41,15 +41,12 @@ class Validation:
         self.pending.append(version)
         self._send(version)
 
-    def collect(self) -> None:
-        while self._worker and self._worker.replies:
-            result = self._worker.replies.pop(0)
-            assert isinstance(result, Validated)
-            self._directory.write_samples("val", result.version, result.samples)
-            self._directory.amend_metrics(result.version, result.metrics)
-            self._view.validation(result.version, result.metrics)
-            self.pending.remove(result.version)
-            self._directory.checkpoints.drop_validated(self.pending)
+    def record(self, result: Validated) -> None:
+        self._directory.write_samples("val", result.version, result.samples)
+        self._directory.amend_metrics(result.version, result.metrics)
+        self._view.validation(result.version, result.metrics)
+        self.pending.remove(result.version)
+        self._directory.checkpoints.drop_validated(self.pending)
 
     def _send(self, version: int) -> None:
         file = self._directory.checkpoints.unvalidated(version)

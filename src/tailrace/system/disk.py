@@ -22,7 +22,7 @@ from tailrace.errors import InputError, RunError
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-PATIENCE_S = 120.0
+PATIENCE_S, RETRY_S = 120.0, 0.5
 _PASSING = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.ESTALE)
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
@@ -38,21 +38,26 @@ class Patience:
         self._place, self._limit_s = place, limit_s
         self._used_up = False  # a run that is failing for this cause does not wait again for each of its last writes
 
-    def write(self, write: Callable[[], T], pause: Callable[[float], None] = time.sleep) -> T:
+    def write(self, write: Callable[[], T]) -> T:
         """Call `write` until it succeeds. It must be harmless to repeat."""
         deadline = None
         while True:
             try:
                 return write()
             except OSError as error:
-                if deadline is None and error.errno in _PASSING and not self._used_up:
-                    deadline = time.monotonic() + self._limit_s
-                    problem = f"cannot write to {self._place}: {error.strerror}"
-                    log.warning("%s. Trying again for %g s.", problem, self._limit_s)
-                if deadline is None or error.errno not in _PASSING or time.monotonic() > deadline:
-                    self._used_up |= deadline is not None
-                    raise RunError(f"cannot write to {error.filename or self._place}: {error.strerror}") from None
-            pause(0.5)
+                deadline = self.allow_retry(error, deadline)
+            time.sleep(RETRY_S)
+
+    def allow_retry(self, error: OSError, deadline: float | None) -> float:
+        """Return the deadline of a write that has failed, which has none at its first failure, or raise `RunError`."""
+        passing = error.errno in _PASSING and not self._used_up
+        if passing and deadline is None:
+            log.warning("cannot write to %s: %s. Trying again for %g s.", self._place, error.strerror, self._limit_s)
+            return time.monotonic() + self._limit_s
+        if passing and deadline is not None and time.monotonic() < deadline:
+            return deadline
+        self._used_up |= passing
+        raise RunError(f"cannot write to {error.filename or self._place}: {error.strerror}") from None
 
 
 def checksum(file: Path) -> str:

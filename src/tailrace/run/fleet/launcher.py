@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 from tailrace.config.settings import Settings
 from tailrace.device import Kind, process_environment
+from tailrace.run.fleet.placement import Room
 from tailrace.run.fleet.pools import Bundle, Place, WorkerId
 from tailrace.run.plan import Plan
 from tailrace.run.stages import roles
@@ -31,21 +32,12 @@ class Process(Protocol):
         """Says how it ended."""
 
 
-class Launcher(Protocol):
-    kind: Kind
-    devices: int | None
-    """How many there are of that kind, or None if more may come when they are asked for."""
+class Launcher(Room, Protocol):
     interface: str
     """The address at which workers reach this process."""
 
     def reserve(self, bundles: Sequence[Bundle]) -> None:
         """Ask for these, and give up any others. It does not wait."""
-
-    def lacks(self, bundle: Bundle) -> bool:
-        """Whether workers cannot start there just now."""
-
-    def shortage(self, bundle: Bundle) -> str:
-        """Why not."""
 
     def start(self, worker_id: WorkerId, place: Place, plan: Plan) -> tuple[Process, Machine]: ...
 

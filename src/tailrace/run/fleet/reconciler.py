@@ -1,187 +1,134 @@
-"""Keeping the wanted workers alive: replacing the dead, within a limit, and following `tailrace scale`."""
+"""Comparing the workers that the run wants with those that it has, and deciding what to do. It does no I/O."""
 
-import dataclasses
-import logging
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from typing import NamedTuple
 
 from tailrace.config.settings import Settings
-from tailrace.errors import Diverged, InputError, RunError
-from tailrace.run.fleet.monitor import Worker, WorkerMonitor
+from tailrace.errors import InputError, RunError
 from tailrace.run.fleet.placement import Placement
-from tailrace.run.fleet.pools import WorkerId
-from tailrace.run.messages import DRAINED, Drain
-from tailrace.run.pipeline import Pipeline
-from tailrace.run.plan import Plan
+from tailrace.run.fleet.pools import Bundle, WorkerId
+from tailrace.run.fleet.worker import Worker
+from tailrace.run.messages import DRAINED
 from tailrace.run.stages import roles
-from tailrace.run.trainers import Trainers
-from tailrace.run.validation import Validation
 from tailrace.rundir.control import ScaleReply
-from tailrace.rundir.directory import RunDirectory
-
-log = logging.getLogger(__name__)
 
 
-@dataclass
-class Replicas:
-    """How many workers each role should have, and how often they have died. It outlasts a return to a checkpoint."""
+class TrainerState(NamedTuple):
+    holders: Collection[int] = ()
+    """The ranks that have the weights."""
+    busy: bool = False
+    """Whether they are carrying out a command."""
+    fixed_size: int | None = None
+    """Sharded trainers can change their number only by way of a checkpoint."""
 
-    sizes: dict[str, int]
-    max_restarts: int
-    furthest_step: int = 0
-    deaths: Counter[tuple[str, int]] = field(default_factory=Counter)
-    reply: ScaleReply = field(default_factory=ScaleReply)
 
-    @classmethod
-    def of(cls, settings: Settings) -> "Replicas":
-        return cls({name: role.workers for name, role in roles(settings).items()}, settings.max_restarts)
+class Actions(NamedTuple):
+    """To be carried out in this order."""
 
-    def all(self) -> list[WorkerId]:
-        return [WorkerId(role, rank) for role, size in self.sizes.items() for rank in range(size)]
-
-    def reached(self, step: int) -> None:
-        """Deaths are forgiven only by a step that was never taken before, so no run can go round in circles."""
-        if step > self.furthest_step:
-            self.furthest_step = step
-            self.deaths.clear()
-
-    def count_death(self, role: str, rank: int, cause: str) -> RunError | None:
-        """Return the error that ends the run, if this death was one too many."""
-        self.deaths[role, rank] += 1
-        if self.deaths[role, rank] <= self.max_restarts:
-            return None
-        return RunError(f"{cause}\nIt has used up max_restarts={self.max_restarts} with no new step between.")
+    dismiss: list[Worker]
+    drain: list[Worker]
+    start: list[WorkerId]
 
 
 class Reconciler:
-    def __init__(
-        self,
-        replicas: Replicas,
-        plan: Plan,
-        placement: Placement,
-        monitor: WorkerMonitor,
-        trainers: Trainers,
-        pipeline: Pipeline,
-        validation: Validation,
-        directory: RunDirectory,
-    ) -> None:
-        self.replicas, self._plan, self._monitor, self._directory = replicas, plan, monitor, directory
-        self._trainers, self._pipeline, self._validation = trainers, pipeline, validation
-        self._placement, self.vacant, self._surplus = placement, list[WorkerId](), list[Worker]()
-        self._room_for_trainers, self.lacking = True, False
-        """Whether a worker that the run cannot do without is waiting for room."""
-        self.failure: Exception | None = None
-        """Why a worker cannot be replaced. The run then saves and stops."""
-        self._draining: set[Worker] = set()
-        monitor.on_loss = self._replace
-        self._review()
+    """It outlasts a return to a checkpoint, and so do the wanted numbers and the counts of deaths."""
 
-    @property
-    def regrouping(self) -> bool:
+    def __init__(self, settings: Settings, placement: Placement) -> None:
+        self._settings, self._roles, self.placement = settings, roles(settings), placement
+        self.sizes = {name: role.workers for name, role in self._roles.items()}
+        self.reply = ScaleReply()
+        """To the latest `tailrace scale`."""
+        self._furthest_step, self._deaths = 0, Counter[WorkerId]()
+        # What the latest call of `reconcile` found:
+        self.vacant: list[WorkerId] = []
+        """The wanted workers that are waiting for room."""
+        self.lacking = False
+        """Whether the run cannot do without one of those."""
+        self.regrouping = False
         """Whether sharded trainers have to change their number, and have the room for it."""
-        return self._trainers.must_regroup(self.replicas.sizes["trainer"]) and self._room_for_trainers
+        self.surplus_trainers = False
+        """Whether some would go if the trainers were not busy."""
 
-    def resize(self, sizes: dict[str, int]) -> None:
+    def wanted(self) -> list[WorkerId]:
+        return _workers_of(self.sizes)
+
+    def resize(self, sizes: dict[str, int], workers: Collection[Worker]) -> None:
         """If it raises `InputError`, nothing has changed."""
-        wanted = dataclasses.replace(self.replicas, sizes=self.replicas.sizes | sizes)
-        if wanted.sizes["trainer"] % (shards := self._plan.settings.train.shards):
+        sizes = self.sizes | sizes
+        if sizes["trainer"] % (shards := self._settings.train.shards):
             raise InputError(f"train={sizes['trainer']} is not a multiple of train.shards={shards}")
-        self._placement.arrange({*wanted.all(), *(worker.id for worker in self._monitor.workers)})
-        self.replicas.sizes = wanted.sizes
-        self._review()
+        self.placement.arrange({*_workers_of(sizes), *(worker.id for worker in workers)})
+        self.sizes = sizes
 
-    def fill(self) -> None:
-        """Start the workers for which there is room by now."""
-        self._room_for_trainers, self.lacking = True, False
-        if not self.vacant or self.failure:
-            return
-        duties, ready = {self._duty(worker.id) for worker in self._monitor.workers}, []
-        for worker_id in self.vacant:
-            later = worker_id.role == "trainer" and self._trainers.must_regroup(self.replicas.sizes["trainer"])
-            essential = not later and (not self._placement.begun or self._duty(worker_id) not in duties)
-            if not self._placement.has_room(worker_id, essential=essential):
-                self._room_for_trainers &= not later
-                self.lacking |= essential
-            elif not later:
-                duties.add(self._duty(worker_id))
-                ready.append(worker_id)
-        if ready:
-            self.vacant = sorted(set(self.vacant) - set(ready))
-            for worker_id in [*ready, *self._dismiss_crowded()]:
-                self._start(worker_id)
-            self._directory.write_workers(self._monitor.roster())
+    def reached(self, step: int) -> None:
+        """Deaths are forgiven only by a step that was never taken before, so no run can go round in circles."""
+        if step > self._furthest_step:
+            self._furthest_step = step
+            self._deaths.clear()
 
-    def surplus(self) -> list[Worker]:
-        """The workers that are no longer wanted, and can go now without any work being lost."""
-        return [worker for worker in self._surplus if self._can_go(worker)]
+    def count_death(self, worker: WorkerId, cause: str) -> RunError | None:
+        """Return the error that ends the run, if this death was one too many."""
+        self._deaths[worker] += 1
+        if self._deaths[worker] <= (most := self._settings.max_restarts):
+            return None
+        return RunError(f"{cause}\nIt has used up max_restarts={most} with no new step between.")
 
-    def dismiss_surplus(self) -> None:
-        """Only between the trainers' commands."""
-        for worker in self.surplus():
-            self._release(worker, self._monitor.dismiss(worker))
-            self._review()
+    def arrange(self, workers: Collection[Worker]) -> list[Bundle]:
+        """Return the bundles that the wanted and the live workers need. Reserve them before `reconcile`."""
+        return self.placement.arrange({*self.wanted(), *(worker.id for worker in workers)})
 
-    def _can_go(self, worker: Worker) -> bool:
-        if worker.role == "trainer":  # once one of those that stay has the state
-            return any(other.rank < self.replicas.sizes["trainer"] for other in self._trainers.active)
-        has_engine = self._plan.settings.distill.response_key is None
-        return not has_engine or worker.status.state == "starting" or worker.status.activity == DRAINED
-
-    def _start(self, worker_id: WorkerId) -> None:
-        if worker_id.role == "trainer":
-            self._trainers.start(worker_id)
-        elif worker_id.role == "validator":
-            self._validation.hand_to(self._monitor.start(worker_id, self._plan))
-        else:
-            self._monitor.start(worker_id, self._plan)
-
-    def _dismiss_crowded(self) -> list[WorkerId]:
-        """An engine has taken its share of a device's memory, so it has to start again before more can move in."""
-        engines = [worker for worker in self._monitor.workers if worker.role in ("rollout", "validator")]
-        crowded = [w for w in engines if self._placement.sharers(w.id) > w.sharers and w not in self._surplus]
-        for worker in crowded:
-            self._release(worker, self._monitor.dismiss(worker))
-        return [worker.id for worker in crowded]
-
-    def _replace(self, worker: Worker, cause: str, error: Exception | None) -> None:
-        if isinstance(error, Diverged):
-            raise error
-        self.failure = self.failure or error or self.replicas.count_death(worker.role, worker.rank, cause)
-        self._release(worker, cause)
-        if not self.failure:
-            log.warning("%s; starting another", cause)
-        self._review()
-
-    def _release(self, worker: Worker, cause: str) -> None:
-        match worker.role:
-            case "trainer":
-                self._trainers.forget(worker, cause)
-            case "storage":
-                self._pipeline.lose_storage()
-            case "validator":
-                self._validation.collect()
-            case _:
-                self._pipeline.take_back(worker.name)
-
-    def _review(self) -> None:
-        """After any change in the workers or in their wanted numbers."""
-        held, wanted = {worker.id for worker in self._monitor.workers}, self.replicas.all()
-        self._placement.arrange({*held, *wanted})
-        self._monitor.keep_workers(set(wanted))
+    def reconcile(self, workers: Collection[Worker], trainers: TrainerState) -> Actions:
+        """Carry out the actions, and call it again until there are none."""
         # One that has begun to drain goes even if its rank is wanted again, which a new worker then takes.
-        self._surplus = [
-            w for w in self._monitor.workers if w.rank >= self.replicas.sizes[w.role] or w in self._draining
-        ]
-        for worker in self._surplus:
-            if worker.role == "rollout" and worker not in self._draining:
-                worker.send(Drain())
-        self._draining = {worker for worker in self._surplus if worker.role == "rollout"}
-        self.vacant = [worker_id for worker_id in wanted if worker_id not in held]
-        self._directory.write_workers(self._monitor.roster())
-        self.fill()
+        surplus = [worker for worker in workers if worker.rank >= self.sizes[worker.role] or worker.draining]
+        dismiss = [worker for worker in surplus if self._has_nothing_to_lose(worker, trainers)]
+        self.surplus_trainers = trainers.busy and any(worker.role == "trainer" for worker in dismiss)
+        if trainers.busy:
+            dismiss = [worker for worker in dismiss if worker.role != "trainer"]
+        drain = [worker for worker in surplus if worker.role == "rollout" and not worker.draining]
+        if start := self._find_room(workers, trainers):
+            dismiss += [worker for worker in workers if self._is_crowded(worker) and worker not in surplus]
+        return Actions(dismiss, [worker for worker in drain if worker not in dismiss], start)
 
-    def _duty(self, worker_id: WorkerId) -> object:
-        """Equal for the workers that can stand in for each other."""
-        if worker_id.role == "teacher":
-            return worker_id.role, worker_id.rank % len(self._plan.teachers)
-        return worker_id if worker_id.role == "trainer" and self._plan.settings.train.shards > 1 else worker_id.role
+    def _has_nothing_to_lose(self, worker: Worker, trainers: TrainerState) -> bool:
+        if worker.role == "trainer":  # once one of those that stay has the weights
+            return trainers.fixed_size is None and any(rank < self.sizes["trainer"] for rank in trainers.holders)
+        status = worker.status
+        return not self._roles[worker.role].has_engine or status.state == "starting" or status.activity == DRAINED
+
+    def _is_crowded(self, worker: Worker) -> bool:
+        """An engine has taken its share of a device's memory, so it has to start again before more can move in."""
+        return self._roles[worker.role].has_engine and self.placement.sharers(worker.id) > worker.sharers
+
+    def _find_room(self, workers: Collection[Worker], trainers: TrainerState) -> list[WorkerId]:
+        """Return the missing workers that can start now."""
+        live = {worker.id for worker in workers}
+        missing = [worker for worker in self.wanted() if worker not in live]
+        covered = set(map(self._duty, live)) if missing else set()
+        regroup = trainers.fixed_size not in (None, self.sizes["trainer"])
+        self.vacant, self.lacking, self.regrouping, start = [], False, regroup, []
+        for worker in missing:
+            after_regrouping = regroup and worker.role == "trainer"
+            essential = not after_regrouping and (not self.placement.begun or self._duty(worker) not in covered)
+            has_room = self.placement.has_room(worker, essential=essential)
+            if has_room and not after_regrouping:
+                covered.add(self._duty(worker))
+                start.append(worker)
+                continue
+            self.vacant.append(worker)
+            if not has_room and essential:
+                self.lacking = True
+            if not has_room and after_regrouping:
+                self.regrouping = False
+        return start
+
+    def _duty(self, worker: WorkerId) -> object:
+        """Return a key that is equal for the workers that can stand in for each other."""
+        if worker.role == "teacher":
+            return worker.role, worker.rank % len(self._settings.distill.teachers)
+        return worker if worker.role == "trainer" and self._settings.train.shards > 1 else worker.role
+
+
+def _workers_of(sizes: dict[str, int]) -> list[WorkerId]:
+    return [WorkerId(role, rank) for role, size in sizes.items() for rank in range(size)]

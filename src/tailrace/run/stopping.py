@@ -1,4 +1,4 @@
-"""Ctrl-C, SIGTERM and SIGHUP ask the run to save and stop. A second Ctrl-C stops it at once."""
+"""Why a run is to save and stop: an error, Ctrl-C, SIGTERM or SIGHUP. A second Ctrl-C stops it at once."""
 
 import contextlib
 import os
@@ -14,10 +14,19 @@ def stop_signals() -> list[signal.Signals]:
     return [signal.SIGINT, signal.SIGTERM, signal.SIGHUP]
 
 
-class Interrupt:
+class Stopping:
     def __init__(self) -> None:
-        self.requested = False
+        self.error: Exception | None = None
+        """The first, since later ones may only follow from it."""
+        self._signalled = False
         self._previous: dict[int, Any] = {}
+
+    @property
+    def requested(self) -> bool:
+        return self._signalled or self.error is not None
+
+    def fail(self, error: Exception) -> None:
+        self.error = self.error or error
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
@@ -30,8 +39,8 @@ class Interrupt:
 
     def _handle(self, number: int, _: object) -> None:
         # Only a person's second Ctrl-C gives up the checkpoint. Job schedulers and wrappers repeat SIGTERM.
-        if self.requested and number == signal.SIGINT:
+        if self._signalled and number == signal.SIGINT:
             raise KeyboardInterrupt
-        self.requested = True
+        self._signalled = True
         with contextlib.suppress(OSError):
             os.write(2, b"\nStopping: finishing the step and saving. Press Ctrl-C again to stop without saving.\n")

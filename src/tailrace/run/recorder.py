@@ -1,0 +1,52 @@
+"""Writing down each step that is committed: in the run directory, for the loggers, and on the terminal."""
+
+from collections.abc import Mapping, Sequence
+
+from tailrace.config.settings import Settings
+from tailrace.group import Group
+from tailrace.observe.metrics import Metrics, step_metrics
+from tailrace.observe.terminal import TerminalView
+from tailrace.run.balance import Balance
+from tailrace.run.meter import Meter
+from tailrace.rundir.directory import RunDirectory
+from tailrace.rundir.ledger import Entry
+from tailrace.rundir.resuming import SettingChange
+from tailrace.rundir.samples import Sample
+
+
+class Recorder:
+    def __init__(
+        self,
+        settings: Settings,
+        changes: Sequence[SettingChange],
+        directory: RunDirectory,
+        view: TerminalView,
+        meter: Meter,
+        balance: Balance | None,
+    ) -> None:
+        self.meter, self.say = meter, view.say
+        self._settings, self._changes, self._settings_written = settings, changes, False
+        self._directory, self._view, self._balance = directory, view, balance
+
+    def before_step(self) -> None:
+        """New settings replace the checkpoint's only once a step has been taken with them."""
+        if not self._settings_written:
+            self._directory.write_settings(self._settings, self._changes)
+            self._settings_written = True
+
+    def step(
+        self, step: int, groups: Sequence[Group], metrics: Metrics, entries: Sequence[Entry], sizes: Mapping[str, int]
+    ) -> None:
+        """`metrics` has what the trainers and the pipeline measured, and `sizes` the number of workers in each role."""
+        timing = self.meter.lap(metrics["response_tokens"] or 0)
+        line = {"step": step, **timing, **step_metrics(step, groups), **metrics}
+        self._directory.add_step(line, entries)
+        self._view.step(line)
+        if self._balance and (advice := self._balance.advice(timing, sizes["trainer"], sizes["rollout"])):
+            self._view.say(advice)
+
+    def samples(self, step: int, groups: Sequence[Group]) -> None:
+        self._directory.write_samples("step", step, list(map(Sample.of, groups)))
+
+    def outcomes(self, entries: Sequence[Entry]) -> None:
+        self._directory.add_to_ledger(entries)
