@@ -57,7 +57,9 @@ def resizing_afterwards(rank, folder):
 @use
 def the_methods_of_work(rank, folder):
     barrier, work = dist.barrier(async_op=True), dist.all_reduce(own(), async_op=True)
-    found = [barrier.wait(MINUTE), work.wait(timeout=MINUTE), work.is_completed(), work.is_success(), work.exception()]
+    found = [barrier.wait(MINUTE), work.wait(timeout=MINUTE), work.is_completed(), work.is_success()]
+    if torch.__version__ >= "2.13":  # before that, Gloo's own raises TypeError
+        found.append(work.exception())
     return found, work.result(), work.get_future().then(lambda future: 2 * future.value()[0]).wait()
 
 
