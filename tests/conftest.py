@@ -11,8 +11,9 @@ if not torch.cuda.is_available():
 
 from tailrace.comm import Coordinator
 from tailrace.device import choose_device, is_cpu
-from tailrace.kernels import build
+from tailrace.kernels import build, varlen
 from tests import tiny
+from tests.kernels.flash import flash
 from tests.sealed import MARK
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -64,6 +65,16 @@ def kernels(request, monkeypatch):
     """Both ways to compute on the host. The second is also the way of an NPU."""
     if request.param == "torch":
         monkeypatch.setattr(build, "library", lambda: None)
+
+
+@pytest.fixture(params=["compiled", "tiles", "varlen"])
+def attention_path(request, monkeypatch):
+    """Each way in which the trainer attends. The GPU's calls a stand-in for its kernel."""
+    if request.param != "compiled":
+        monkeypatch.setattr(build, "library", lambda: None)
+    if request.param == "varlen":
+        monkeypatch.setattr(varlen, "supports", lambda _: True)
+        monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", flash)
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,5 @@
 """The code for a GPU. Where there is none, Triton interprets its kernel, and the two calls into CUDA have stand-ins."""
 
-from itertools import pairwise
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,11 +9,13 @@ from torch.utils._pytree import tree_leaves
 from tailrace.engine.builtin import cache, graphs
 from tailrace.engine.builtin.engine import Engine, Request
 from tailrace.engine.sampler import Sampling
+from tailrace.group import Segment
 from tailrace.kernels import build, varlen
 from tailrace.model.network import load_model
 from tailrace.model.packed import PackedLayout
 from tests import tiny
 from tests.engine.engines import drain, weights_of
+from tests.kernels.flash import flash
 
 
 @pytest.mark.parametrize("window", [None, 1, 20, 90])
@@ -100,29 +100,30 @@ def test_recorded_steps_follow_the_responses_and_the_weights(recordings, tiny_mo
     assert len(recordings) == sizes
 
 
-def flash(query, key, value, query_ends, key_ends, most_queries, most_keys, *, scale, window_size, enable_gqa):
-    """FlashAttention's rule: a sequence's last query is level with its last key."""
-    assert (query_ends.diff().max(), key_ends.diff().max(), key_ends.dtype) == (most_queries, most_keys, torch.int32)
-    results, (back, ahead) = [], window_size
-    for (start, stop), (first, last) in zip(pairwise(query_ends.tolist()), pairwise(key_ends.tolist()), strict=True):
-        distance = torch.arange(start - stop, 0)[:, None] - torch.arange(first - last, 0)
-        mask = (distance >= -ahead) & ((distance <= back) | (back == -1))
-        heads = (x.transpose(0, 1) for x in (query[start:stop], key[first:last], value[first:last]))
-        results.append(F.scaled_dot_product_attention(*heads, mask, scale=scale, enable_gqa=enable_gqa))
-    return torch.cat(results, 1).transpose(0, 1)
-
-
 @pytest.mark.parametrize("window", [None, 1, 4, 30])
 def test_sequences_of_varying_length_give_what_the_host_does(device, monkeypatch, window):
     def results(place, dtype):
-        groups = [(torch.ones(prompt), [torch.ones(n) for n in responses]) for prompt, responses in shapes]
-        layout, inputs = PackedLayout(groups, place), [x.to(place, dtype).requires_grad_() for x in qkv]
+        layout, inputs = PackedLayout(forest, place), [x.to(place, dtype).requires_grad_() for x in qkv]
         out = layout.attend(*inputs, 0, window, 0.2)
         return [x.float().cpu() for x in (out, *torch.autograd.grad(out, inputs, grad.to(place, dtype)))]
 
     torch.manual_seed(0)
-    shapes = [(7, [5, 1, 9]), (1, [1, 2]), (40, [3, 44])]
-    grad, *qkv = (torch.randn(106, heads, 64).bfloat16().float() for heads in (4, 4, 2, 2))
+    shapes = [
+        (7, None),
+        (5, 0),
+        (1, 0),
+        (9, 0),
+        (1, None),
+        (1, 4),
+        (2, 4),
+        (40, None),
+        (3, 7),
+        (20, 7),
+        (5, 9),
+        (21, 9),
+    ]
+    forest = [Segment(torch.ones(length), parent) for length, parent in shapes]
+    grad, *qkv = (torch.randn(107, heads, 64).bfloat16().float() for heads in (4, 4, 2, 2))
     expected = results(tiny.CPU, torch.float32)
     if device == tiny.CPU:
         monkeypatch.setattr(varlen, "supports", lambda _: True)

@@ -5,6 +5,7 @@ import torch
 
 from tailrace.engine.builtin.cache import CachedLayout
 from tailrace.engine.builtin.scheduler import Scheduler, Sequence
+from tailrace.group import Segment
 from tailrace.model.attention import attention
 from tailrace.model.packed import PackedLayout
 from tests import tiny
@@ -15,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("kernels")
 
 
 def training(window):
-    yield range(LENGTH), PackedLayout([(torch.ones(6), [torch.ones(LENGTH - 5)])], tiny.CPU)
+    yield range(LENGTH), PackedLayout([Segment(torch.ones(6)), Segment(torch.ones(LENGTH - 5), 0)], tiny.CPU)
 
 
 def rollout(window):

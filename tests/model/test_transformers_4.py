@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from tailrace.group import Segment
 from tailrace.model.files import fetch_model, load_tokenizer
 from tailrace.model.network import hidden_states
 from tailrace.model.packed import PackedLayout
@@ -68,7 +69,7 @@ def train_and_export(source, tmp_path, *words):
 @torch.no_grad()
 def own_logits(model):
     ids = torch.tensor(other_version.IDS)
-    layout = PackedLayout([(ids, [])], tiny.CPU)
+    layout = PackedLayout([Segment(ids), Segment(ids[:1], 0)], tiny.CPU)  # a leaf's last token has no row
     return hidden_states(model, ids, torch.arange(len(ids)), layout) @ model.lm_head.weight.T
 
 

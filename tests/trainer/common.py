@@ -1,4 +1,5 @@
 import itertools
+import random
 
 import torch
 
@@ -41,6 +42,31 @@ def stale_groups(folder, temperature=1.0, lag=0.7):
             recorded.append(exact + lag * torch.randn(len(exact), generator=noise))
         groups.append(make_group(prompt, responses, recorded, rewards))
     return groups
+
+
+def make_tree(shapes, rewards, seed=0):
+    """`shapes` has each segment's length, parent and response. The sampler's log-probabilities are made up."""
+    group = Group(Prompt(0, []), [Response(reward=reward) for reward in rewards])
+    for index, (length, parent, response) in enumerate(shapes):
+        group.add_segment(torch.tensor(tiny.tokens(length, 1000 * seed + index)), parent, response)
+    noise = torch.randn(sum(group.loss_lengths()), generator=torch.Generator().manual_seed(seed))
+    group.per_token["rollout_logprobs"] = 0.5 * noise - 4.3
+    return group
+
+
+def random_tree(seed):
+    """A forest, in which any segment may follow any other: one response's may even be the context of another's.
+
+    The first three responses have a token and a score. The fourth may lack either.
+    """
+    rng = random.Random(seed)
+    owners = [0, 1, 2, *rng.choices([None, None, 0, 1, 2, 3], k=rng.randint(0, 10))]
+    rng.shuffle(owners)
+    shapes = [(rng.randint(1, 6), None, None)]
+    for owner in owners:
+        parents = [len(shapes) - 1, rng.randrange(len(shapes))] + ([None] if owner is None else [])
+        shapes.append((rng.choice([1, 1, 2, 3, 7]), rng.choice(parents), owner))
+    return make_tree(shapes, [rng.random(), rng.random(), rng.random(), rng.choice([None, 0.5])], seed)
 
 
 def backward(trainer, groups, *peers):

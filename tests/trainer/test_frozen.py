@@ -5,14 +5,17 @@ from tailrace.config import load_settings
 from tailrace.trainer.frozen import FrozenModel
 from tests import tiny
 from tests.trainer import plain
-from tests.trainer.common import make_group, stale_groups
+from tests.trainer.common import make_group, random_tree
 
-SETTINGS = load_settings("rollout.temperature=0.8", "train.micro_batch_tokens=20")
+SETTINGS = load_settings("rollout.temperature=0.8", "train.micro_batch_tokens=10")
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_scores_and_divergence_are_those_of_transformers(tiny_model, family):
-    group, teacher = stale_groups(tiny_model())[3], FrozenModel(tiny.ours(tiny_model(family, 1)), SETTINGS, 64)
+    group, teacher = (
+        random_tree(list(tiny.FAMILIES).index(family)),
+        FrozenModel(tiny.ours(tiny_model(family, 1)), SETTINGS, 64),
+    )
     theirs, own = (
         plain.outputs(tiny.reference(f), [group], 0.8).values() for f in (tiny_model(), tiny_model(family, 1))
     )

@@ -18,7 +18,7 @@ from tailrace.trainer.sharded import ShardedPolicy
 from tailrace.trainer.step import Trainer
 from tests import tiny
 from tests.comm.common import processes
-from tests.trainer.common import make_trainer, stale_groups
+from tests.trainer.common import make_trainer, random_tree, stale_groups
 
 LR = 1e-4
 
@@ -72,7 +72,7 @@ def two(tmp_path_factory):
 
 def train_and_write(trainer, folder, out):
     """The second step has so little that one shard has nothing to compute."""
-    groups = stale_groups(folder)
+    groups = [*stale_groups(folder), random_tree(0), random_tree(1)]
     short = [with_responses(groups[0], [0, 1])]
     metrics = [trainer.step(each, LR) for each in (groups, short)]
     for name in ("checkpoint", "model", "adapter"):

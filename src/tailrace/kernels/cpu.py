@@ -125,7 +125,7 @@ def attend(qkv: Sequence[Tensor], spans: Spans, window: int | None, scale: float
 def attend_backward(
     qkv: Sequence[Tensor], results: Sequence[Tensor], grad: Tensor, spans: Spans, window: int | None, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """For tokens that are each other's keys. Each key is in one span, and a group's first span has all its tokens."""
+    """For tokens that are each other's keys. Each key is in one span, and a tree's first span has all its tokens."""
     d_query, d_key, d_value = (grad.new_empty(grad.shape) for _ in qkv)
     _attend(qkv, results, spans, window, scale, (grad.contiguous(), d_query, d_key, d_value))
     kv_heads = qkv[1].shape[1]

@@ -1,5 +1,6 @@
-"""Attention over packed groups on a GPU, in one call of FlashAttention for sequences of varying length."""
+"""Attention over packed trees on a GPU, in one call of FlashAttention for sequences of varying length."""
 
+from collections.abc import Sequence
 from itertools import accumulate
 
 import torch
@@ -17,15 +18,15 @@ def _has_flash(device: torch.device) -> bool:
 
 
 class Sequences:
-    """A response's keys are its prompt's and then its own. The kernel lines up a sequence's last query with its last
-    key, so the prompt needs no queries there."""
+    """Each run of the row is a sequence, whose keys are its ancestors' and then its own.
 
-    def __init__(self, groups: list[list[range]], window: int | None, device: torch.device) -> None:
-        """`groups` has the rows of each prompt, and then of its responses."""
-        reach = slice(None) if window is None else slice(-window, None)
-        pairs = [(spans[0][reach] if own != spans[0] else range(0), own) for spans in groups for own in spans]
-        self._rows = torch.cat([torch.arange(run.start, run.stop) for pair in pairs for run in pair]).to(device)
-        lengths = [len(own) for _, own in pairs], [len(before) + len(own) for before, own in pairs]
+    The kernel lines up a sequence's last query with its last key, so the ancestors need no queries there.
+    """
+
+    def __init__(self, queries: Sequence[int], keys: list[Tensor], window: int | None, device: torch.device) -> None:
+        """For each run in the row's order, `queries` has its length and `keys` the rows that it may see."""
+        self._rows = torch.cat(keys).to(device)
+        lengths = queries, [len(rows) for rows in keys]
         self._ends = [torch.tensor([0, *accumulate(each)], dtype=torch.int32, device=device) for each in lengths]
         self._longest, self._back = [max(each) for each in lengths], -1 if window is None else window - 1
 

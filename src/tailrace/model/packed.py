@@ -1,45 +1,43 @@
-"""The training layout: groups end to end with no padding, each a prompt followed by all of its responses.
+"""The training layout: trees of segments end to end, with no padding and with each token once.
 
-tokens     p p p a a a b b c c c      A response sees the prompt and itself. Its last token is only ever a target,
-positions  0 1 2 3 4 5 3 4 3 4 5      so it is left out.
+tokens     p p p a a a b b c c c      A prompt p with the responses a and b, and a child c of b. A token sees its
+positions  0 1 2 3 4 5 3 4 5 6 7      ancestors and itself. `runs.py` says how the row is made.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
+from tailrace.group import Segment
 from tailrace.kernels import cpu, varlen
 from tailrace.model.fast.compiled import SpanAttention
+from tailrace.model.runs import lay_out
 from tailrace.model.tiles import Tiles
 
 _Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]
 
 
 class PackedLayout:
-    def __init__(self, groups: Sequence[tuple[Tensor, Sequence[Tensor]]], device: torch.device) -> None:
-        """`groups` holds (prompt, responses), each a 1-D tensor of at least one token."""
-        pieces, positions, predictors = [], [], []
-        self._groups: list[list[range]] = []  # the rows of each prompt, then of its responses
-        self.size = 0
-        for prompt, responses in groups:
-            spans = [range(self.size, self.size + len(prompt))]
-            pieces.append(prompt)
-            positions.append(torch.arange(len(prompt)))
-            for response in responses:
-                span = range(spans[-1].stop, spans[-1].stop + len(response) - 1)
-                spans.append(span)
-                pieces.append(response[:-1])
-                positions.append(torch.arange(len(span)) + len(prompt))
-                predictors += [spans[0][-1], *span]
-            self._groups.append([span for span in spans if span])
-            self.size = spans[-1].stop
-        self._positions = torch.cat(positions)
+    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
+        """The segments are a forest, in which each comes after its parent."""
+        self._segments = segments
+        self._runs, self._rows = lay_out(segments)
+        self._positions = torch.cat([torch.arange(run.position, run.position + len(run)) for run in self._runs])
         self._plans: dict[int | None, _Attend] = {}
-        self.tokens = torch.cat(pieces).to(device, torch.long)
+        in_order = sorted(zip(self._rows, segments, strict=True), key=lambda pair: pair[0].start)
+        self.size = self._runs[-1].stop
+        self.tokens = torch.cat([segment.tokens[: len(rows)] for rows, segment in in_order]).to(device, torch.long)
         self.positions = self._positions.to(device)
-        self.predictors = torch.tensor(predictors, device=device)
-        """For each response token in order, the row whose hidden state predicts it."""
+
+    def predictors(self, segments: Iterable[int]) -> Tensor:
+        """Return, for each token of these segments in order, the row whose hidden state predicts it."""
+        rows = []
+        for index in segments:
+            segment = self._segments[index]
+            assert segment.parent is not None, "nothing predicts a root's first token"
+            rows += [self._rows[segment.parent][-1], *self._rows[index][: len(segment.tokens) - 1]]
+        return torch.tensor(rows, device=self.tokens.device)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: int, window: int | None, scale: float) -> Tensor:
         if window not in self._plans:
@@ -48,14 +46,10 @@ class PackedLayout:
 
     def _plan(self, window: int | None, like: Tensor) -> _Attend:
         if varlen.supports(like):
-            return varlen.Sequences(self._groups, window, like.device)
+            keys = [run.path(run.stop, 0 if window is None else run.position - window + 1) for run in self._runs]
+            return varlen.Sequences([len(run) for run in self._runs], keys, window, like.device)
         if not cpu.supports(like.device):
-            return Tiles(self._groups, self._positions, window, like)
-        table = []
-        for prompt, *responses in self._groups:
-            table.append([prompt.start, (responses or [prompt])[-1].stop, prompt.start, prompt.stop, 0])
-            table += [
-                [response.start, response.stop, response.start, response.stop, len(prompt)] for response in responses
-            ]
+            return Tiles(self._runs, self._positions, window, like)
+        table = [[run.start, run.subtree_stop, run.start, run.stop, run.position] for run in self._runs]
         spans = cpu.Spans(torch.tensor(table), torch.arange(self.size), self._positions)
         return lambda query, key, value, scale: SpanAttention.apply(query, key, value, spans, window, scale)

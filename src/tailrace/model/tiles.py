@@ -1,7 +1,7 @@
-"""Attention over packed groups by torch's own kernel, on any device.
+"""Attention over packed trees by torch's own kernel, on any device.
 
 One mask over the whole row would spend most of its time on pairs that cannot see each other. The row is cut into
-tiles instead: runs of queries, each with only the keys that it can see.
+tiles instead: stretches of queries, each with only the keys that it can see.
 """
 
 from collections.abc import Iterator
@@ -13,9 +13,10 @@ from torch import Tensor
 from tailrace.device import is_cpu
 from tailrace.model.attention import as_bias, dense_attention, in_view
 from tailrace.model.fast.recompute import recomputable
+from tailrace.model.runs import Run
 
-_SHORT = 128  # neighbouring sequences share a tile up to this many tokens, since each call has a fixed cost
-_LONG = 512  # a response beyond this many tokens is worth a tile with no mask in memory
+_SHORT = 128  # neighbouring runs share a tile up to this many tokens, since each call has a fixed cost
+_LONG = 512  # a branch beyond this many tokens is worth a tile with no mask in memory
 
 
 @dataclass(frozen=True)
@@ -26,13 +27,14 @@ class _Tile:
 
 
 class Tiles:
-    def __init__(self, groups: list[list[range]], positions: Tensor, window: int | None, like: Tensor) -> None:
-        """`groups` has the rows of each prompt, and then of its responses. `positions` is on the CPU."""
+    def __init__(self, runs: list[Run], positions: Tensor, window: int | None, like: Tensor) -> None:
+        """`positions` is on the CPU."""
         self._positions = positions
-        self._sequence = torch.repeat_interleave(torch.tensor([len(span) for spans in groups for span in spans]))
+        lengths = torch.tensor([len(run) for run in runs])
+        self._subtree_stops = torch.tensor([run.subtree_stop for run in runs]).repeat_interleave(lengths)
         # On tiles this small, the CPU's bfloat16 kernel takes twice as long to go backward.
         like = like.new_empty(0, dtype=torch.float32 if is_cpu(like.device) else like.dtype)
-        self._tiles = [tile for spans in groups for tile in self._cut(spans, window, like)]
+        self._tiles = [tile for neighbours in _neighbours(runs) for tile in self._cut(neighbours, window, like)]
         self._rows, self._dtype = torch.cat([tile.keys for tile in self._tiles]).to(like.device), like.dtype
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
@@ -44,7 +46,7 @@ class Tiles:
         results = []
         for tile, q, k, v in zip(tiles, queries, keys, values, strict=True):
             if tile.bias is None and (skip := len(k) - len(q)):
-                # The causal kernel wants a square. Blank queries stand in for the prompt's, and their rows are dropped.
+                # The causal kernel wants a square. Blank queries stand in for the ancestors', and are dropped.
                 square = torch.cat([q.new_zeros(skip, *q.shape[1:]), q])
                 results.append(dense_attention(square, k, v, None, scale)[skip:])
             else:
@@ -52,30 +54,32 @@ class Tiles:
         kept = [result.detach() for result in results]
         return recomputable(torch.cat(results).to(dtype), lambda: torch.cat(kept).to(dtype))
 
-    def _cut(self, spans: list[range], window: int | None, like: Tensor) -> Iterator[_Tile]:
-        prompt = spans[0]
-        for run in _runs(spans):
-            before = range(prompt.start, min(prompt.stop, run.start))
-            alone, fits = run in spans, window is None or len(before) + len(run) <= window
-            if alone and fits and (run == prompt or len(run) > max(_LONG, len(prompt))):
-                yield _Tile(run, torch.tensor([*before, *run]), None)
-                continue
-            stride = len(run) if fits else max(_SHORT, window or 0)
-            for start in range(run.start, run.stop, stride):
-                queries = range(start, min(start + stride, run.stop))
-                first = run.start if window is None else max(run.start, start - window + 1)
-                rows, keys = torch.tensor(queries), torch.tensor([*before, *range(first, queries.stop)])
-                visible = in_view(self._positions[rows], self._positions[keys], window)
-                visible &= (keys < prompt.stop) | (self._sequence[keys] == self._sequence[rows, None])
-                seen = visible.any(0)
-                yield _Tile(queries, keys[seen], as_bias(visible[:, seen], like.dtype, like.device))
+    def _cut(self, neighbours: list[Run], window: int | None, like: Tensor) -> Iterator[_Tile]:
+        """Make one tile of some short runs, or of a long one that its window does not cut. Otherwise make several."""
+        first, stop = neighbours[0], neighbours[-1].stop
+        fits = window is None or first.position + stop - first.start <= window
+        if len(neighbours) == 1 and fits and (first.parent is None or len(first) > max(_LONG, first.position)):
+            yield _Tile(range(first.start, stop), first.path(stop), None)
+            return
+        stride = stop - first.start if fits else max(_SHORT, window or 0)
+        for start in range(first.start, stop, stride):
+            queries = range(start, min(start + stride, stop))
+            rows = torch.arange(queries.start, queries.stop)
+            # Depth first, whatever these rows see before the tile is on the path to the first of them.
+            oldest = 0 if window is None else int(self._positions[rows].min()) - window + 1
+            keys = torch.cat([first.path(start, oldest), rows])
+            visible = in_view(self._positions[rows], self._positions[keys], window)
+            visible &= (keys <= rows[:, None]) & (rows[:, None] < self._subtree_stops[keys])
+            seen = visible.any(0)
+            yield _Tile(queries, keys[seen], as_bias(visible[:, seen], like.dtype, like.device))
 
 
-def _runs(spans: list[range]) -> list[range]:
-    runs = spans[:1]
-    for span in spans[1:]:
-        if len(runs[-1]) + len(span) <= _SHORT:
-            runs[-1] = range(runs[-1].start, span.stop)
+def _neighbours(runs: list[Run]) -> list[list[Run]]:
+    """Gather the consecutive runs of a tree that are short enough to share a tile."""
+    found: list[list[Run]] = []
+    for run in runs:
+        if run.parent is not None and run.stop - found[-1][0].start <= _SHORT:
+            found[-1].append(run)
         else:
-            runs.append(span)
-    return runs
+            found.append([run])
+    return found

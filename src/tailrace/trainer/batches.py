@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from tailrace.group import Group
 from tailrace.trainer.objective import Scope
 from tailrace.trainer.parts import Part
+from tailrace.trainer.splitting import split
 
 
 def mini_batches(groups: Sequence[Group], count: int) -> list[Sequence[Group]]:
@@ -47,15 +48,3 @@ def micro_batches(parts: Iterable[Part], budget: int, scope: Scope) -> list[list
 
 def _largest_first(parts: Iterable[Part], budget: int, scope: Scope) -> list[Part]:
     return sorted((piece for part in parts for piece in split(part, budget, scope)), key=lambda piece: -piece.tokens)
-
-
-def split(part: Part, budget: int, scope: Scope) -> list[Part]:
-    if scope is Scope.GROUP or part.tokens <= budget:
-        return [part]
-    pieces: list[Part] = []
-    for segments in part.by_response:
-        if pieces and (longer := Part(part.group, [*pieces[-1].segments, *segments])).tokens <= budget:
-            pieces[-1] = longer
-        else:
-            pieces.append(Part(part.group, segments))
-    return pieces

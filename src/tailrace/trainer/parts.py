@@ -14,6 +14,30 @@ from tailrace.model.network import hidden_states
 from tailrace.model.packed import PackedLayout
 
 
+class Subtree:
+    """Some segments of a group together with all their ancestors: what a pass must compute to reach them."""
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self.segments: set[int] = set()
+        self.parents: set[int] = set()
+        """Those of `segments` that have a child among them."""
+        self.tokens = 0
+        """How many rows it takes in the packed layout, where a leaf's last token has none."""
+
+    def add(self, segments: Iterable[int]) -> None:
+        for index in segments:
+            while index not in self.segments:
+                segment = self._group.segments[index]
+                self.segments.add(index)
+                self.tokens += len(segment.tokens) - 1
+                if segment.parent is None or segment.parent in self.parents:
+                    break
+                self.parents.add(segment.parent)
+                self.tokens += 1  # the parent's last token
+                index = segment.parent
+
+
 @dataclass(frozen=True, eq=False)
 class Part:
     """Some loss segments of a group. Their ancestors are computed with them, as context that is in no loss."""
@@ -44,22 +68,15 @@ class Part:
         return torch.tensor([index in own for index in order]).repeat_interleave(sizes).nonzero()[:, 0]
 
     @cached_property
-    def chains(self) -> list[list[Segment]]:
-        """The segments of each response, from below the prompt to its end."""
-        segments = self.group.segments
-        child = {segment.parent: index for index, segment in enumerate(segments)}
-        found = []
-        for *_, last in self.by_response:
-            while last in child:
-                last = child[last]
-            found.append([segments[index] for index in self.group.path(last)[1:]])
-        return found
+    def subtree(self) -> Subtree:
+        subtree = Subtree(self.group)
+        subtree.add(self.segments)
+        return subtree
 
-    @cached_property
+    @property
     def tokens(self) -> int:
         """How many rows it takes in the packed layout."""
-        below = sum(len(segment.tokens) for chain in self.chains for segment in chain)
-        return len(self.group.segments[0].tokens) + below - len(self.chains)
+        return self.subtree.tokens
 
 
 _TOKEN = torch.tensor([0])
@@ -93,14 +110,17 @@ def set_field(groups: Iterable[Group], name: str, values: Tensor) -> None:
 
 def forward(model: PreTrainedModel, parts: Sequence[Part]) -> tuple[Tensor, Tensor]:
     """For the N loss tokens, in order, return the hidden states that predict them, [N, H], and their ids, [N]."""
-    groups = [
-        (part.group.segments[0].tokens, [torch.cat([segment.tokens for segment in chain]) for chain in part.chains])
-        for part in parts
-    ]
-    layout = PackedLayout(groups, model.device)
-    segments = [segment for part in parts for chain in part.chains for segment in chain]
-    loss_mask = torch.cat([torch.full([len(each.tokens)], each.response is not None) for each in segments])
-    targets = torch.cat([segment.tokens for segment in segments])[loss_mask].to(model.device, torch.long)
+    forest: list[Segment] = []
+    trained: list[int] = []
+    for part in parts:
+        places: dict[int | None, int] = {}
+        for index in sorted(part.subtree.segments):
+            segment = part.group.segments[index]
+            places[index] = len(forest)
+            forest.append(Segment(segment.tokens, places.get(segment.parent)))
+        trained += [places[index] for index in part.segments]
+    layout = PackedLayout(forest, model.device)
+    targets = torch.cat([forest[index].tokens for index in trained]).to(model.device, torch.long)
     # A student may sample one of the rows that pad its vocabulary, which a teacher may not have.
     hidden = hidden_states(model, layout.tokens.clamp(max=model.config.vocab_size - 1), layout.positions, layout)
-    return hidden.index_select(0, layout.predictors[loss_mask.to(model.device)]), targets
+    return hidden.index_select(0, layout.predictors(trained)), targets

@@ -1,5 +1,5 @@
-// Attention by spans (see host.py), a block of keys at a time, so that no mask and no matrix of scores is ever whole.
-// A block is fetched once for all the queries that see it: the answers of a group, and the heads that share a KV head.
+// Attention by spans (see cpu.py), a block of keys at a time, so that no mask and no matrix of scores is ever whole.
+// A block is fetched once for all the queries that see it: a run's descendants, and the heads that share a KV head.
 #pragma once
 #include "tile.h"
 
@@ -152,13 +152,13 @@ struct Attention {
     };
 
     void backward(Gradients grad) const {
-        std::vector<const Span*> groups;  // a prompt's span comes first, and has its answers' queries too
+        std::vector<const Span*> trees;  // a root's span comes first, and has its descendants' queries too
         for (const Span* span = spans; span < spans + span_count; span++)
-            if (groups.empty() || span->query_start >= groups.back()->query_stop) groups.push_back(span);
-        groups.push_back(spans + span_count);
+            if (trees.empty() || span->query_start >= trees.back()->query_stop) trees.push_back(span);
+        trees.push_back(spans + span_count);
 #pragma omp parallel for schedule(dynamic) collapse(2)
-        for (size_t group = 1; group < groups.size(); group++)
-            for (long head = 0; head < heads; head++) backward(grad, groups[group - 1], groups[group], head);
+        for (size_t tree = 1; tree < trees.size(); tree++)
+            for (long head = 0; head < heads; head++) backward(grad, trees[tree - 1], trees[tree], head);
     }
 
     // With weights P = softmax(S): dV = P' dO, dS = P (dO V' - dO . O), dQ = dS K and dK = dS' Q.

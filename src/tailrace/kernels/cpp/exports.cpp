@@ -1,4 +1,4 @@
-// What host.py calls. `half` says whether the tensors are bfloat16, and otherwise they are float32.
+// What cpu.py calls. `half` says whether the tensors are bfloat16, and otherwise they are float32.
 #include "attention.h"
 #include "product.h"
 #include "rows.h"
