@@ -2,6 +2,7 @@ import os
 import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -22,7 +23,9 @@ def well(place):
 
 def hangs(place):
     print(os.getpid())
-    time.sleep(600)
+    open(f"{__file__}.hung-{place.rank}", "w").close(); time.sleep(600)
+
+hangs_on_each_rank = hangs
 
 def crashes(place):
     os.write(2, b"the driver's last words\\n")
@@ -73,15 +76,22 @@ def test_a_torch_that_cannot_be_imported_is_a_finding(tmp_path):
     assert "set_env.sh" in lines[5]
 
 
-@pytest.mark.parametrize("start_s", [0, 3])
-def test_a_hang_is_reported_with_its_stack_and_ended(report, tmp_path, monkeypatch, start_s):
-    (tmp_path / "sitecustomize.py").write_text(f"import time; time.sleep({start_s})")
+@pytest.mark.parametrize(("name", "ranks"), [("hangs", 1), ("hangs_on_each_rank", 2)])
+def test_a_hang_is_reported_with_its_stack_and_ended(report, tmp_path, monkeypatch, name, ranks):
+    """The clock moves 100 s as each process starts, which must not count, and 0.2 s once they all hang."""
+    (tmp_path / "sitecustomize.py").write_text("import os; open(f'{__file__}.started-{os.getpid()}', 'w').close()")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    well, text = report(2, "hangs")
+
+    def monotonic():
+        started, hung = (len(list(tmp_path.glob(f"*.{mark}-*"))) for mark in ("started", "hung"))
+        return 100 * started + (0.2 if hung == ranks else 0)
+
+    monkeypatch.setattr("tailrace.usercode.pool.time", SimpleNamespace(monotonic=monotonic))
+    well, text = report(0.2, name)
     assert not well
-    assert re.match(r"FAILED +hangs +did not finish in 2 s\n", text)
-    assert "time.sleep(600)" in text
-    assert not psutil.pid_exists(int(re.search(r"\| (\d+)\n", text)[1]))
+    assert re.match(rf"FAILED +{name} +did not finish in 0.2 s\n", text)
+    assert text.count("time.sleep(600)") == ranks
+    assert [psutil.pid_exists(int(pid)) for pid in re.findall(r"\| (\d+)\n", text)] == [False] * ranks
 
 
 def test_the_checks_go_on_in_new_processes_after_a_crash_or_an_error(report):

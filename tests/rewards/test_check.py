@@ -45,7 +45,7 @@ def test_built_ins_pass():
         ("good.py", {"scael": 2}, "unexpected keyword argument 'scael'"),
         ("good.py", {"solution_str": ""}, "reward.kwargs cannot set solution_str"),
         (lambda completion, answer: 1, {}, "missing a required argument: 'completion'"),
-        (lambda lock=threading.Lock(): 1, {}, "cannot be sent to a scoring process"),  # noqa: B008
+        (lambda lock=threading.Lock(): 1, {}, "cannot be sent to a process"),  # noqa: B008
         (None, {}, "data_source 'mine' has no built-in scorer"),
     ],
 )
@@ -56,6 +56,6 @@ def test_an_unusable_one_is_refused_by_name(function, kwargs, message, capfd):
 
 
 def test_importing_has_a_deadline(monkeypatch):
-    monkeypatch.setattr("tailrace.rewards.process.LOAD_DEADLINE_S", 0.3)
+    monkeypatch.setattr("tailrace.usercode.scheduler.LOAD_DEADLINE_S", 0.3)
     with pytest.raises(InputError, match=r"still being imported after 0\.3 s"):
         check_reward("hangs.py", {}, [])

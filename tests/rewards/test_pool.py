@@ -7,14 +7,14 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from tailrace.errors import RunError
 from tailrace.rewards import Case, Score, ScoringPool
-from tailrace.rewards.process import ScoringProcess
+from tailrace.usercode.scheduler import Scheduler
+from tests.clock import Clock
 
 ERROR = Score(None, {}, "error")
 TIMEOUT, CRASH = Score(None, {}, "timeout", brought_down=True), Score(None, {}, "error", brought_down=True)
@@ -49,17 +49,7 @@ def has_ended(pid):
 
 @pytest.fixture
 def clock(monkeypatch):
-    """The pool's clock moves only when the test says so, and so no healthy case is ever late."""
-    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
-
-    def advance(pool, seconds):
-        clock.now += seconds
-        pool._ring()
-
-    clock.advance = advance
-    for module in ("pool", "process"):
-        monkeypatch.setattr(f"tailrace.rewards.{module}.time", clock)
-    return clock
+    return Clock(monkeypatch)
 
 
 def time_out_each_freeze(function, answers, clock, marks):
@@ -69,7 +59,7 @@ def time_out_each_freeze(function, answers, clock, marks):
         def done():
             for mark in marks.glob("frozen-*"):
                 mark.unlink()
-                clock.advance(pool, 102)
+                clock.outlast_a_freeze(pool, 100)
             return all(future.done() for future in futures)
 
         wait_until(done)
@@ -193,18 +183,18 @@ def test_importing_and_queueing_do_not_count_against_the_time_limit(tmp_path, cl
 
 
 def test_starting_the_algebra_does_not_count_against_the_time_limit(clock, monkeypatch):
-    set_clock, stops = ScoringProcess.set_clock, []
+    set_paused, stops = Scheduler.set_paused, []
 
-    def with_a_slow_start(process, running):
-        set_clock(process, running=running)
-        stops.append(running)
-        clock.now += 0 if running else 200
+    def with_a_slow_start(scheduler, process, now, paused):
+        set_paused(scheduler, process, now, paused=paused)
+        stops.append(paused)
+        clock.now += 200 if paused else 0
 
-    monkeypatch.setattr(ScoringProcess, "set_clock", with_a_slow_start)
+    monkeypatch.setattr(Scheduler, "set_paused", with_a_slow_start)
     assert run("boxed", [r"\boxed{17}"]) == [scored(0)]
     assert stops == []
     assert run("boxed", [r"\boxed{\sqrt{324}}", r"\boxed{\sqrt{325}}"]) == [scored(1), scored(0)]
-    assert stops == [False, True]
+    assert stops == [True, False]
 
 
 def test_an_answer_that_defeats_the_algebra_is_wrong_and_not_missing(clock):
@@ -233,7 +223,7 @@ def test_a_frozen_process_that_reads_no_more_cannot_block_the_pool(clock, tmp_pa
     assert scores == [TIMEOUT, *[scored(10**6)] * 3]
 
 
-def test_waiting_cases_time_out_together_and_their_process_is_replaced():
+def test_waiting_cases_time_out_together_and_their_process_is_replaced(clock):
     waiting = []
 
     async def function(solution_str):
@@ -242,16 +232,44 @@ def test_waiting_cases_time_out_together_and_their_process_is_replaced():
             await asyncio.Future()
         while solution_str == "last" and len(waiting) < 60:
             await asyncio.sleep(0.01)
-        if solution_str == "last":  # once this case is done, the event loop's clock jumps past the others' limit
-            loop = asyncio.get_running_loop()
-            loop.call_later(0.01, setattr, loop, "time", lambda: time.monotonic() + 1000)
         return os.getpid()
 
     with ScoringPool(function, {}, processes=1, timeout_s=600) as pool:
         *slow, quick = [pool.submit(case(answer)) for answer in ["wait"] * 60 + ["last"]]
+        quick.result(60)
+        clock.advance(pool, 600)
         assert [future.result(60) for future in slow] == [TIMEOUT] * 60
         assert has_ended(int(quick.result().value))
         assert pool.submit(case("next")).result(60).value not in (None, quick.result().value)
+
+
+def test_an_overdue_async_case_is_cancelled_and_the_others_finish_in_its_process(clock, tmp_path):
+    async def function(solution_str):
+        (tmp_path / solution_str).touch()
+        try:
+            while not (tmp_path / "cancelled").exists():
+                await asyncio.sleep(0.01)
+        except asyncio.CancelledError:
+            (tmp_path / "cancelled").write_text(str(os.getpid()))
+            raise
+        return os.getpid()
+
+    with ScoringPool(function, {}, processes=1, timeout_s=100) as pool:
+        futures = []
+        for name in ("first", "second"):
+            futures.append(pool.submit(case(name)))
+            wait_until((tmp_path / name).exists)
+            clock.advance(pool, 60)
+        assert [future.result(60) for future in futures] == [TIMEOUT, scored(int((tmp_path / "cancelled").read_text()))]
+
+
+def test_a_process_that_cannot_be_started_fails_every_case(monkeypatch):
+    def refuse(_):
+        raise OSError("too many open files")
+
+    monkeypatch.setattr("tailrace.usercode.pool.Child", refuse)
+    with ScoringPool(None, {}, processes=1, timeout_s=60) as pool:
+        assert [str(pool.submit(case(n)).exception(60)) for n in range(2)] == ["too many open files"] * 2
 
 
 def test_occasional_failures_are_missing_scores_with_one_warning(moody, caplog):
@@ -316,7 +334,7 @@ def test_a_stuck_function_and_its_subprocess_are_killed(tmp_path, clock, end):
         future = pool.submit(case(1, pids=str(tmp_path / "pids")))
         pids = stuck_pids(tmp_path / "pids")
         if end == "timeout":
-            clock.advance(pool, 101)
+            clock.outlast_a_freeze(pool, 100)
             assert future.result(60) == TIMEOUT
         else:
             pool.close()

@@ -2,6 +2,7 @@ import multiprocessing
 import os
 import pty
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -13,7 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tailrace.system.child import Child, new_interpreter
+from tailrace.system.child import Child, limit_waits, new_interpreter
 from tailrace.system.forks import ForkServer
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux hands orphans to the keeper")
@@ -130,7 +131,7 @@ def test_a_fork_can_be_terminated_and_does_not_hide_a_crash():
 
 PARENT = """
 import os, signal, subprocess, time
-from tailrace.system.child import Child, new_interpreter
+from tailrace.system.child import Child, limit_waits, new_interpreter
 
 def target(connection):
     connection.send_bytes(b"%d %d" % (os.getpid(), subprocess.Popen(["sleep", "600"]).pid))
@@ -156,7 +157,7 @@ def test_nothing_outlives_a_killed_parent(stuck):
 def test_half_a_message_does_not_hold_the_reader_for_ever():
     child = Child(lambda connection: (os.write(connection.fileno(), b"\0\0\1\0half"), time.sleep(600)))
     assert child.connection.poll(120)
-    child.limit_reads(0.05)
+    limit_waits(child.connection, socket.SO_RCVTIMEO, 0.05)
     with pytest.raises(OSError):
         child.connection.recv_bytes()
     child.kill()
@@ -226,7 +227,7 @@ def test_what_has_left_the_group_ends_with_the_child_and_nothing_else_does(start
 def test_what_has_left_the_group_ends_with_a_killed_run(start, tmp_path):
     script = f"""if True:
         import os, time
-        from tailrace.system.child import Child, new_interpreter, remove_at_end
+        from tailrace.system.child import Child, limit_waits, new_interpreter, remove_at_end
         from tailrace.system.forks import ForkServer
 
         def scorer(connection):

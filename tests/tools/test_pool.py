@@ -2,10 +2,8 @@ import functools
 import re
 import runpy
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -13,10 +11,11 @@ import pytest
 from tailrace import InputError
 from tailrace.config.settings import ToolSettings
 from tailrace.tools import Call, Close, Outcome, Reset, Step, Task, ToolPool
+from tests.clock import Clock
 from tests.queue.common import eventually
 
 CODE = '''
-import asyncio, os, re, sqlite3, sys, threading, time
+import asyncio, ctypes, os, sqlite3, sys, threading, time
 from typing import Annotated, Literal
 from pydantic import Field
 
@@ -34,9 +33,10 @@ def meet():
     return gate.wait() >= 0
 
 def misbehave(how: str):
-    open(f"{os.path.dirname(__file__)}/{how}", "w").close()
+    mark = f"{os.path.dirname(__file__)}/{how}"
+    if how == "hog": ctypes.PyDLL(None).system(f"touch '{mark}'; sleep 600".encode())  # keeps the GIL throughout
+    open(mark, "w").close()
     if how == "hang": time.sleep(600)
-    if how == "hog": re.match("(a*)*b", "a" * 60)
     if how == "crash": os._exit(3)
     if how == "exit": sys.exit(1)
     if how == "stop": next(iter([]))
@@ -126,11 +126,8 @@ def start(tmp_path, request):
 
 
 @pytest.fixture
-def pass_time(monkeypatch):
-    """pass_time(seconds) moves the host's clock on."""
-    passed = []
-    monkeypatch.setattr("tailrace.tools.pool.time", SimpleNamespace(monotonic=lambda: time.monotonic() + sum(passed)))
-    return passed.append
+def clock(monkeypatch):
+    return Clock(monkeypatch)
 
 
 def call(pool, name, **arguments):
@@ -161,12 +158,15 @@ def test_a_signature_is_the_schema_and_the_check(start):
 
 
 @pytest.mark.parametrize(("how", "problem"), [("hang", "timeout"), ("hog", "timeout"), ("crash", "error")])
-def test_a_stuck_or_dead_process_gives_an_outcome_and_is_replaced(start, tmp_path, pass_time, how, problem):
+def test_a_stuck_or_dead_process_gives_an_outcome_and_is_replaced(start, tmp_path, clock, how, problem):
     pool = start("misbehave", timeout_s=600)
     first = int(call(pool, "misbehave", how="pid").text)
     future = pool.submit(Call("misbehave", {"how": how}))
     eventually((tmp_path / how).exists)
-    pass_time(0 if how == "crash" else 600)
+    if how == "hang":
+        clock.advance(pool, 600)
+    if how == "hog":
+        clock.outlast_a_freeze(pool, 600)
     outcome = future.result(60)
     assert (outcome.problem, outcome.text) in [
         ("timeout", "no result within 600 s"),
@@ -179,14 +179,14 @@ def test_a_stuck_or_dead_process_gives_an_outcome_and_is_replaced(start, tmp_pat
     assert not psutil.pid_exists(second)
 
 
-def test_an_episode_keeps_its_state_while_its_process_is_being_retired(start, tmp_path, pass_time):
+def test_an_episode_keeps_its_state_while_its_process_is_being_retired(start, tmp_path, clock):
     pool, closed = start("misbehave", environment="Count", timeout_s=600), tmp_path / "closed"
     first = int(call(pool, "misbehave", how="pid").text)
     assert pool.submit(Reset(0, Task("", "", str(closed), {}, 2))).result(60) == Outcome('{"left": 2}')
     assert pool.submit(Step(0, "a")).result(60) == Outcome("a 1", 0.5)
     hung = pool.submit(Call("misbehave", {"how": "hang"}))
     eventually((tmp_path / "hang").exists)
-    pass_time(600)
+    clock.advance(pool, 600)
     assert hung.result(60).problem == "timeout"
     assert pool.submit(Step(0, "b")).result(60) == Outcome("b 0", 0.5, done=True)
     assert "step must return (observation, a finite reward, done), not 7" in pool.submit(Step(0, "")).result(60).text
@@ -256,30 +256,82 @@ def test_closing_waits_for_a_step_that_is_under_way(start, tmp_path):
     assert noted(tmp_path, "closed") == {0}
 
 
-def test_waiting_for_a_place_is_not_held_against_a_call(start, tmp_path, pass_time):
+def test_waiting_for_a_place_is_not_held_against_a_call(start, tmp_path, clock):
     pool = start("wait", timeout_s=600, max_concurrent=1)
     futures = [pool.submit(Call("wait", {"file": str(tmp_path / name)})) for name in "abc"]
     for name, future in zip("abc", futures, strict=True):
         eventually((tmp_path / f"{name}-began").exists)
         assert len(list(tmp_path.glob("*-began"))) == "abc".index(name) + 1
-        pass_time(400)
+        clock.advance(pool, 400)
         (tmp_path / name).touch()
         assert future.result(60) == Outcome("null")
 
 
-@pytest.mark.parametrize("how", ["hang", "crash", "raise"])
-def test_a_step_that_never_returns_is_put_down_to_its_action(start, tmp_path, pass_time, how):
+def begun(pool):
+    return sum(len(process.running) for process in list(pool._pool._children))
+
+
+def suffer(pool, clock, folder, how, beside):
+    """Returns once the action has had its effect on the pool."""
+    eventually((folder / how).exists)
+    if how == "hang":
+        clock.advance(pool, 600)
+    if how == "hog":
+        eventually(lambda: begun(pool) == 1 + beside)
+        clock.outlast_a_freeze(pool, 600)
+
+
+@pytest.mark.parametrize("how", ["hang", "hog", "crash", "raise"])
+def test_a_step_that_never_returns_is_put_down_to_its_action(start, tmp_path, clock, how):
     pool = start(environment="Fragile", timeout_s=600)
     for number in (0, 1):
         pool.submit(Reset(number, Task("", "", "", {}, 0))).result(60)
     future = pool.submit(Step(0, how))
-    eventually((tmp_path / how).exists)
-    if how == "hang":
-        assert not pool.submit(Step(1, "pid")).result(60).problem  # so the host has heard that the first has begun
-        pass_time(600)
+    suffer(pool, clock, tmp_path, how, beside=0)
     assert future.result(60).problem and future.result().provoked == (how != "raise")
-    assert not pool.submit(Step(1, "pid")).result(60).provoked
+    later = pool.submit(Step(1, "pid"))
+    if how == "hog":
+        eventually(lambda: any(process.calls for process in list(pool._pool._children)))
+        clock.outlast_a_freeze(pool, 600)
+    assert not later.result(60).provoked
+    assert bool(later.result().problem) == (how in ("hog", "crash"))
     pool.close(0)
+
+
+@pytest.mark.parametrize("how", ["hog", "crash"])
+@pytest.mark.parametrize("culprit", ["tool", "step"])
+def test_a_step_beside_a_crash_or_a_freeze_is_not_blamed(start, tmp_path, clock, how, culprit):
+    pool = start("misbehave", environment="Fragile", timeout_s=600)
+    for number in (0, 1):
+        pool.submit(Reset(number, Task("", "", "", {}, 0))).result(60)
+    bystander = pool.submit(Step(0, "hang"))
+    eventually((tmp_path / "hang").exists)
+    cause = pool.submit(Call("misbehave", {"how": how}) if culprit == "tool" else Step(1, how))
+    suffer(pool, clock, tmp_path, how, beside=1)
+    problem = "timeout" if how == "hog" else "error"
+    assert [(each.result(60).problem, each.result().provoked) for each in (bystander, cause)] == [(problem, False)] * 2
+    pool.close(0)
+
+
+def test_steps_that_hang_side_by_side_are_each_blamed(start, clock):
+    pool = start(environment="Fragile", timeout_s=600)
+    for number in (0, 1):
+        pool.submit(Reset(number, Task("", "", "", {}, 0))).result(60)
+    steps = [pool.submit(Step(number, "hang")) for number in (0, 1)]
+    eventually(lambda: begun(pool) == 2)
+    clock.advance(pool, 600)
+    assert [step.result(60).provoked for step in steps] == [True, True]
+    pool.close(0)
+
+
+def test_tools_that_cannot_be_loaded_again_fail_their_calls_and_are_tried_once_more(start, tmp_path):
+    pool = start("misbehave", environment="Fragile")
+    assert call(pool, "misbehave", how="crash").problem == "error"
+    (tmp_path / "own.py").write_text("raise KeyError('broken')")
+    for request in (Reset(0, Task("", "", "", {}, 0)), Close(0)):
+        assert "KeyError: 'broken'" in pool.submit(request).result(60).text
+    (tmp_path / "own.py").write_text(CODE)
+    assert not call(pool, "misbehave", how="pid").problem
 
 
 def test_a_gymnasium_environment_keeps_to_one_thread(start):

@@ -6,20 +6,20 @@ import pkgutil
 import sys
 import tempfile
 import threading
-import time
 import traceback
+from concurrent.futures import as_completed
 from functools import partial
-from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import msgspec
+from typing import NamedTuple
 
 from tailrace.errors import InputError
-from tailrace.system.child import NO_PROGRESS_BARS, Child
+from tailrace.system.child import NO_PROGRESS_BARS
+from tailrace.usercode import scheduler
+from tailrace.usercode.pool import Pool
+from tailrace.usercode.worker import Service
 
 _DETAIL_LINES, _MESSAGE_LINES = 30, 8
-_STACK_S = 10.0  # a child's clock is behind by its start-up, and one that hangs with the GIL held never answers
+_STACK_S = 10.0  # for a process that hangs to show its stack, which it never does if the GIL is held
 
 
 class Check(NamedTuple):
@@ -50,13 +50,15 @@ class Failure(Exception):
 
 
 class Examiners:
+    """Each rank has a pool of one process."""
+
     def __init__(self, device: str, folder: Path, timeout_s: float) -> None:
-        self._device, self._folder, self._timeout_s = device, folder, timeout_s
-        self._children: list[Child] = []
+        self._device, self._folder = device, folder
+        self._policy = scheduler.Policy("doctor", timeout_s, grace_s=_STACK_S)
+        self._overdue = Finding(False, f"did not finish in {timeout_s:g} s")
+        self._pools: list[Pool[Finding]] = []
 
     def run(self, check: Check) -> Finding:
-        while len(self._children) < check.ranks:
-            self._children.append(Child(partial(_serve, self._device, len(self._children), self._timeout_s)))
         folder = Path(tempfile.mkdtemp(dir=self._folder))
         ranks, finding = self._outcome(check, folder)
         if finding.well:
@@ -67,54 +69,51 @@ class Examiners:
         return finding._replace(detail="\n".join([*printed, finding.detail]).strip("\n"))
 
     def close(self) -> None:
-        while self._children:
-            self._children.pop().kill()
+        while self._pools:
+            self._pools.pop().close()
 
     def _outcome(self, check: Check, folder: Path) -> tuple[list[int], Finding]:
         """With the ranks to blame: the first to fail, for which the others would wait in vain, or all that hang."""
-        deadline, findings = time.monotonic() + self._timeout_s, {}
-        waiting: dict[Any, int] = {child.connection: rank for rank, child in enumerate(self._children[: check.ranks])}
-        for child in self._children[: check.ranks]:
-            child.send(msgspec.json.encode((check.function, str(folder))))
-        while waiting:
-            if not (ready := wait(list(waiting), max(0, deadline - time.monotonic()))):
-                for connection in waiting:
-                    connection.poll(max(0, deadline + _STACK_S - time.monotonic()))
-                return list(waiting.values()), _overdue(self._timeout_s)
-            rank = waiting.pop(ready[0])
+        for rank in range(len(self._pools), check.ranks):
+            self._pools.append(Pool(partial(_load, self._device, rank), self._policy, Finding, self._on_failure))
             try:
-                findings[rank] = msgspec.json.decode(self._children[rank].connection.recv_bytes(), type=Finding)
-            except (EOFError, OSError):
-                return [rank], Finding(False, f"its process {self._children[rank].kill()}")
-            if not findings[rank].well:
-                return [rank], findings[rank]
-        return [], findings[0]
+                self._pools[rank].load()  # so that the time of all the ranks runs out together
+            except InputError as error:
+                return [], Finding(False, str(error))
+        futures = [pool.submit((check.function, str(folder))) for pool in self._pools[: check.ranks]]
+        for future in as_completed(futures):
+            if future.result() == self._overdue:
+                return [rank for rank, each in enumerate(futures) if not each.result().well], self._overdue
+            if not future.result().well:
+                return [futures.index(future)], future.result()
+        return [], futures[0].result()
 
-
-def _overdue(timeout_s: float) -> Finding:
-    return Finding(False, f"did not finish in {timeout_s:g} s")
+    def _on_failure(self, _: object, failure: scheduler.Failure) -> Finding:
+        if failure.kind == "timeout":
+            return self._overdue
+        return Finding(False, f"its process {failure.reason}" if failure.kind == "crash" else failure.reason)
 
 
 def _log(folder: Path, rank: int) -> Path:
     return folder.with_suffix(f".{rank}.log")
 
 
-def _serve(device: str, rank: int, timeout_s: float, connection: Connection) -> None:
-    def show_hang(thread: int) -> None:
-        traceback.print_stack(sys._current_frames()[thread])
-        connection.send_bytes(msgspec.json.encode(_overdue(timeout_s)))
-
+def _load(device: str, rank: int) -> Service:
     os.environ.update(NO_PROGRESS_BARS)
     faulthandler.enable(all_threads=False)
-    while True:
-        function, folder = msgspec.json.decode(connection.recv_bytes())
+    main_thread = threading.get_ident()
+
+    def examine(request: tuple[str, str]) -> Finding:
+        function, folder = request
         with _log(Path(folder), rank).open("wb") as log:  # drivers write to the descriptors, past sys.stderr
             os.dup2(log.fileno(), 1)
             os.dup2(log.fileno(), 2)
-        (late := threading.Timer(timeout_s, show_hang, [threading.get_ident()])).start()
-        finding = _carry_out(function, Place(device, rank, Path(folder)))
-        late.cancel()
-        connection.send_bytes(msgspec.json.encode(finding))
+        return _carry_out(function, Place(device, rank, Path(folder)))
+
+    def show_stack() -> None:
+        traceback.print_stack(sys._current_frames()[main_thread])
+
+    return Service(examine, tuple[str, str], on_overdue=show_stack)
 
 
 def _carry_out(function: str, place: Place) -> Finding:

@@ -14,12 +14,12 @@ import socket
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from functools import partial
 from multiprocessing.connection import Connection, Pipe
 
 from tailrace.system.child import Child
-from tailrace.usercode import LOAD_DEADLINE_S
+from tailrace.usercode.scheduler import LOAD_DEADLINE_S
+from tailrace.usercode.worker import clock_paused
 
 TIME_LIMIT_S = 3.0
 _MEMORY_LIMIT = 2 * 2**30
@@ -29,11 +29,10 @@ Pairs = list[tuple[str, str]]
 
 
 class Checker:
-    """A scoring process lowers `time_limit_s` to fit its own, and stops its clock with `while_starting`."""
+    """A scoring process lowers `time_limit_s` to fit its own."""
 
     def __init__(self) -> None:
         self.time_limit_s = TIME_LIMIT_S
-        self.while_starting: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext
         self._lock = threading.Lock()
         self._server: Child | None = None
         self._idle: list[tuple[int, Connection]] = []
@@ -66,7 +65,6 @@ class Checker:
 
     def disown(self) -> None:
         """A fork of the caller leaves these processes to the caller, and starts its own."""
-        self.while_starting = contextlib.nullcontext
         self._lock, self._server, self._idle = threading.Lock(), None, []
 
     def _take_fork(self) -> tuple[int, Connection]:
@@ -80,7 +78,7 @@ class Checker:
                 with contextlib.suppress(EOFError, ConnectionError):
                     return _request_fork(self._server)
                 self.close()
-            with self.while_starting():
+            with clock_paused():
                 self._server = Child(partial(_serve, _PATH))
                 try:
                     return _request_fork(self._server)

@@ -6,7 +6,7 @@ from typing import Any
 
 from tailrace.rewards.builtin import scorer_for
 from tailrace.rewards.function import RewardFunction
-from tailrace.rewards.process import ScoringProcess, pack
+from tailrace.rewards.pool import ScoringPool
 
 
 def check_reward(function: RewardFunction, kwargs: Mapping[str, Any], sources: Collection[str]) -> None:
@@ -17,8 +17,5 @@ def check_reward(function: RewardFunction, kwargs: Mapping[str, Any], sources: C
     if function is None:
         for source in sorted(sources):
             scorer_for(source)
-    process = ScoringProcess(pack(function, kwargs), timeout_s=math.inf)
-    try:
-        process.finish_loading()
-    finally:
-        process.kill()
+    with ScoringPool(function, kwargs, processes=1, timeout_s=math.inf) as pool:
+        pool.load()

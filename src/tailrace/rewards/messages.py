@@ -28,25 +28,6 @@ TIMED_OUT = Score(None, problem="timeout", brought_down=True)
 CRASHED = Score(None, problem="error", brought_down=True)
 
 
-class Loaded(msgspec.Struct, frozen=True):
-    """The first message of a scoring process."""
-
-    is_async: bool = False
-    error: str | None = None
-
-
-class Request(msgspec.Struct, frozen=True):
-    id: int
-    case: Case
-
-
-class Clock(msgspec.Struct, frozen=True, tag=True):
-    """A scoring process stops its clock while it starts the algebra, for which no response should pay."""
-
-    running: bool
-
-
-class Reply(msgspec.Struct, frozen=True, tag=True):
-    id: int
+class Reply(msgspec.Struct, frozen=True):
     score: Score
     reason: str = ""  # why the score is missing

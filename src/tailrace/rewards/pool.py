@@ -1,33 +1,28 @@
 """Scoring in parallel, in processes that can be killed."""
 
-import contextlib
-import itertools
 import logging
-import os
 import threading
-import time
-from collections import deque
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future, InvalidStateError
-from multiprocessing.connection import wait
+from concurrent.futures import Future
+from functools import partial
 from typing import Any, Self
-
-import msgspec
 
 from tailrace.errors import InputError, RunError
 from tailrace.rewards.failures import Failures
 from tailrace.rewards.function import RewardFunction
-from tailrace.rewards.messages import CRASHED, TIMED_OUT, Case, Clock, Reply, Request, Score
-from tailrace.rewards.process import Job, ScoringProcess, pack
+from tailrace.rewards.messages import CRASHED, TIMED_OUT, Case, Reply, Score
+from tailrace.rewards.worker import load
+from tailrace.usercode.pool import Pool, complete
+from tailrace.usercode.scheduler import Failure, Policy
 
 log = logging.getLogger(__name__)
 
+ASYNC_CASES = 64  # at once in one process
+_CLOSED = "the scoring pool was closed"
+
 
 class ScoringPool:
-    """Any thread may submit. One thread of the pool's own drives the processes and completes the futures.
-
-    What the function says of a failure is shown only after `scrub` has hidden the secrets in it.
-    """
+    """Any thread may submit. What the function says of a failure is shown only after `scrub` has hidden its secrets."""
 
     def __init__(
         self,
@@ -40,42 +35,34 @@ class ScoringPool:
     ) -> None:
         if processes < 1 or timeout_s <= 0:
             raise InputError("reward.workers and reward.timeout_s must be positive")
-        self._packed = pack(function, kwargs)
-        self._most_processes = processes
         self._timeout_s = timeout_s
         self._scrub = scrub
-        self._processes: list[ScoringProcess] = []
-        self._failures = Failures()
+        policy = Policy("reward.function", timeout_s, max_processes=processes, max_async_calls=ASYNC_CASES, rerun=True)
+        self._pool = Pool(partial(load, function, dict(kwargs), timeout_s), policy, Reply, self._on_failure)
+        self._lock = threading.Lock()  # it guards all that follows
+        self._failures: Failures[Future[Score]] = Failures()
+        self._calls = 0  # that have no reply yet
+        self._undelivered: set[Future[Score]] = set()
         self._warned: set[str | None] = set()
-        self._ids = itertools.count()
-        self._futures: dict[int, Future[Score]] = {}
-        self._queue: deque[Job] = deque()
-        self._lock = threading.Lock()  # nothing is queued, and the bell is not rung, once `_stopped` is set
-        self._stopped: Exception | None = None
-        self._bell, self._bell_rope = os.pipe()
-        os.set_blocking(self._bell_rope, False)
-        self._thread = threading.Thread(target=self._run, name="reward-pool", daemon=True)
-        self._thread.start()
+        self._error: Exception | None = None
+
+    def load(self) -> None:
+        """Loads the function now, and not with the first case. Raises InputError if it cannot."""
+        self._pool.load()
 
     def submit(self, case: Case) -> Future[Score]:
         """Queue a case. The future raises RunError if the function is broken or the pool is closed first."""
         future: Future[Score] = Future()
-        number = next(self._ids)
-        job = Job(number, msgspec.json.encode(Request(number, case)), future)
+        call = self._pool.submit(case)
         with self._lock:
-            if self._stopped:
-                future.set_exception(self._stopped)
-            else:
-                self._futures[number] = future
-                self._queue.append(job)
-                self._ring()
+            self._calls += 1
+            self._undelivered.add(future)
+        call.add_done_callback(partial(self._deliver, future))
         return future
 
     def close(self) -> None:
         """Kill the processes without waiting for their cases."""
-        self._stop(RunError("the scoring pool was closed"))
-        if threading.current_thread() is not self._thread:
-            self._thread.join()
+        self._stop(RunError(_CLOSED))
 
     def __enter__(self) -> Self:
         return self
@@ -83,93 +70,43 @@ class ScoringPool:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _run(self) -> None:
+    def _on_failure(self, _: Case, failure: Failure) -> Reply:
+        if failure.kind == "timeout":
+            return Reply(TIMED_OUT, f"It took longer than reward.timeout_s ({self._timeout_s:g} s).")
+        if failure.kind == "crash":
+            return Reply(CRASHED, f"The scoring process {failure.reason}.")
+        raise RunError(self._scrub(failure.reason) if failure.kind == "load" else _CLOSED)
+
+    def _deliver(self, future: Future[Score], call: Future[Reply]) -> None:
         try:
-            while not self._stopped:
-                self._dispatch()
-                if not self._queue and not any(process.jobs for process in self._processes):
-                    self._failures.settle()
-                self._listen()
+            with self._lock:
+                released = self._record(future, call.result())
         except Exception as error:
-            self._stop(RunError(self._scrub(str(error))) if isinstance(error, InputError) else error)
-        for process in self._processes:
-            process.kill()
-        with self._lock:
-            os.close(self._bell)
-            os.close(self._bell_rope)
-        for future in self._futures.values():
-            with contextlib.suppress(InvalidStateError):  # cancelled
-                future.set_exception(self._stopped)
-
-    def _dispatch(self) -> None:
-        """Hand queued cases to the least busy processes, and start more if the cases outnumber them."""
-        cases = len(self._queue) + sum(len(process.jobs) for process in self._processes)
-        while len(self._processes) < min(cases, self._most_processes):
-            self._processes.append(ScoringProcess(self._packed, self._timeout_s))
-        while self._queue and (free := [p for p in self._processes if p.has_room_for(self._queue[0])]):
-            job = self._queue.popleft()
-            if job.future.cancelled():
-                del self._futures[job.id]
-            else:
-                min(free, key=lambda process: len(process.jobs)).send(job)
-
-    def _listen(self) -> None:
-        """Sleep until a case is submitted, the pool is closed, or a process speaks, dies or is overdue."""
-        patience = min([60.0, *(process.deadline - time.monotonic() for process in self._processes)])
-        ready = wait([self._bell, *(process.connection for process in self._processes)], max(0.0, patience))
-        now = time.monotonic()
-        if self._bell in ready:
-            os.read(self._bell, 65536)
-        for process in [p for p in self._processes if p.connection in ready or p.deadline <= now]:
-            if not process.loaded:
-                process.finish_loading()
-            elif process.connection not in ready:
-                self._lose(process, TIMED_OUT)
-            elif (reply := process.receive()) is None:
-                self._lose(process, CRASHED)
-            elif isinstance(reply, Clock):
-                process.set_clock(running=reply.running)
-            else:
-                del process.jobs[reply.id]
-                process.retired |= reply.score.problem == "timeout"
-                if process.retired and not process.jobs:
-                    self._remove(process)
-                self._deliver(reply)
-
-    def _lose(self, process: ScoringProcess, score: Score) -> None:
-        """A process died or froze. Of several cases any may be the cause, so each runs again on its own."""
-        ending = self._remove(process)
-        if len(process.jobs) == 1:
-            self._deliver(Reply(next(iter(process.jobs)), score, f"The scoring process {ending}."))
+            self._stop(error)
             return
-        for job in reversed(process.jobs.values()):
-            job.alone = True
-            self._queue.appendleft(job)
+        for waiting, reply in released:
+            complete(waiting, reply.score)
 
-    def _remove(self, process: ScoringProcess) -> str:
-        self._processes.remove(process)
-        return process.kill()
-
-    def _deliver(self, reply: Reply) -> None:
-        if reply.score.problem == "timeout":
-            reply = Reply(reply.id, reply.score, f"It took longer than reward.timeout_s ({self._timeout_s:g} s).")
-        elif reply.reason:
-            reply = Reply(reply.id, reply.score, self._scrub(reply.reason))
-        for released in self._failures.record(reply):
-            score = released.score
-            if score.value is None and score.problem not in self._warned:
-                self._warned.add(score.problem)
-                reason = released.reason or "It returned None."
+    def _record(self, future: Future[Score], reply: Reply) -> list[tuple[Future[Score], Reply]]:
+        """Returns the replies that may now be delivered, and raises RunError if the function is broken."""
+        self._calls -= 1
+        reason = self._scrub(reply.reason) if reply.reason else ""
+        released = self._failures.record(future, Reply(reply.score, reason))
+        if not self._calls:
+            self._failures.settle()
+        for waiting, due in released:
+            self._undelivered.discard(waiting)
+            if due.score.value is None and due.score.problem not in self._warned:
+                self._warned.add(due.score.problem)
+                reason = due.reason or "It returned None."
                 log.warning("reward.function left a response without a score (not shown again). %s", reason)
-            with contextlib.suppress(InvalidStateError):  # cancelled
-                self._futures.pop(released.id).set_result(score)
+        return released
 
     def _stop(self, error: Exception) -> None:
+        """Fails every undelivered case with the first error that stopped the pool."""
         with self._lock:
-            if not self._stopped:
-                self._stopped = error
-                self._ring()
-
-    def _ring(self) -> None:
-        with contextlib.suppress(BlockingIOError):  # a full pipe wakes the thread just as well
-            os.write(self._bell_rope, b"!")
+            self._error = error = self._error or error
+            futures, self._undelivered = self._undelivered, set()
+        self._pool.close()
+        for future in futures:
+            complete(future, error)

@@ -6,7 +6,6 @@ import inspect
 import json
 import math
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, get_type_hints
@@ -19,6 +18,7 @@ from tailrace.errors import InputError
 from tailrace.system.values import unpack
 from tailrace.tools.messages import Outcome, Task
 from tailrace.usercode import wanted_arguments
+from tailrace.usercode.threads import CallThread
 
 
 def argument_types(function: Callable[..., Any]) -> dict[str, Any]:
@@ -62,7 +62,7 @@ class Tool:
             faults = (f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
             return Outcome(f"wrong arguments for {self.name}: {'; '.join(faults)}", problem="error")
         given = {name.removeprefix("p_"): getattr(checked, name) for name in checked.model_fields_set}
-        with contextlib.closing(_Thread()) as thread:
+        with contextlib.closing(CallThread()) as thread:
             return Outcome(_as_text(await thread.run(self._function, **given)))
 
 
@@ -70,7 +70,7 @@ class Environment:
     """One episode's instance of the user's class. It keeps to one thread, as a database connection needs it to."""
 
     def __init__(self) -> None:
-        self._thread = _Thread()
+        self._thread = CallThread()
         self._own: Any = None
         self._made = asyncio.Event()
         self._latest: asyncio.Task[Any] | None = None  # the task that called reset or step last
@@ -116,36 +116,10 @@ class Environment:
             self._latest.cancel()
         if self._thread.busy:
             self._thread.close()
-            self._thread = _Thread()
+            self._thread = CallThread()
         with contextlib.closing(self._thread):
             if hasattr(self._own, "close"):
                 await self._thread.run(self._own.close)
-
-
-class _Thread(ThreadPoolExecutor):
-    """Not a shared pool, in which the calls that never return would starve the rest."""
-
-    def __init__(self) -> None:
-        super().__init__(1)
-        self._latest: Future[Any] | None = None
-
-    @property
-    def busy(self) -> bool:
-        return self._latest is not None and not self._latest.done()
-
-    async def run(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-        def call() -> Any:
-            try:
-                return function(*arguments, **keywords)
-            except (StopIteration, SystemExit) as error:  # asyncio cannot carry these two
-                raise RuntimeError(repr(error)) from error
-
-        self._latest = self.submit(call)
-        result = await asyncio.wrap_future(self._latest)
-        return await result if inspect.isawaitable(result) else result
-
-    def close(self) -> None:
-        self.shutdown(wait=False)
 
 
 class _Untitled(GenerateJsonSchema):

@@ -51,11 +51,4 @@ class Outcome(msgspec.Struct, frozen=True):
     done: bool = False
     problem: Literal["timeout", "error"] | None = None
     provoked: bool = False
-    """Whether this is of a `Step` that began and never returned, so that the action may be the cause."""
-
-
-class Loaded(msgspec.Struct, frozen=True):
-    """The first message of a tool process."""
-
-    schemas: list[dict[str, Any]] = []
-    error: str | None = None
+    """Whether this is of a `Step` that is known to have hung or crashed its process, so the action may be the cause."""

@@ -1,19 +1,16 @@
 """The inside of a tool process. All its requests run at once."""
 
-import asyncio
-import os
-import pickle
 import traceback
 from collections.abc import Callable
-from multiprocessing.connection import Connection
 from typing import Any
 
 import msgspec
 
 from tailrace.errors import InputError
 from tailrace.tools.functions import Environment, Tool, argument_types
-from tailrace.tools.messages import Call, Close, Loaded, Outcome, Request, Reset, Step
+from tailrace.tools.messages import Call, Close, Outcome, Request, Reset, Step
 from tailrace.usercode import find, naming
+from tailrace.usercode.worker import Service
 
 Code = str | Callable[..., Any]
 
@@ -48,24 +45,13 @@ class _Toolbox:
         return Outcome()
 
 
-def serve(pickled: bytes, most_characters: int, connection: Connection) -> None:
-    """Load the tools and the environment, say how that went, and answer requests until killed."""
-    os.dup2(2, 1)  # the user's prints stay out of the run's standard output
-    try:
-        toolbox = _Toolbox(*pickle.loads(pickled))
-    except Exception as error:
-        reason = str(error) if isinstance(error, InputError) else f"tools: cannot load them: {error!r}"
-        connection.send_bytes(msgspec.json.encode(Loaded(error=reason)))
-        return
-    connection.send_bytes(msgspec.json.encode(Loaded([tool.schema for tool in toolbox.tools.values()])))
-    asyncio.run(_serve(toolbox, most_characters, connection))
+def load(
+    functions: list[tuple[Code, dict[str, Any] | None]], environment: Code | None, most_characters: int
+) -> Service:
+    """Loads the tools and the environment. The service's description is the list of the tools' schemas."""
+    toolbox = _Toolbox(functions, environment)
 
-
-async def _serve(toolbox: _Toolbox, most_characters: int, connection: Connection) -> None:
-    async def answer(message: bytes) -> None:
-        number, request = msgspec.json.decode(message, type=tuple[int, Request])
-        if isinstance(request, Step):
-            connection.send_bytes(msgspec.json.encode((number, None)))  # it has begun
+    async def answer(request: Request) -> Outcome:
         try:
             outcome = await toolbox.handle(request)
         except BaseException as error:
@@ -74,9 +60,6 @@ async def _serve(toolbox: _Toolbox, most_characters: int, connection: Connection
             outcome = Outcome("".join(lines(error)).rstrip(), problem="error")
         text, half = outcome.text, most_characters // 2
         text = text if len(text) <= most_characters else text[:half] + text[-half:]
-        outcome = msgspec.structs.replace(outcome, text=text.encode(errors="replace").decode())
-        connection.send_bytes(msgspec.json.encode((number, outcome)))
+        return msgspec.structs.replace(outcome, text=text.encode(errors="replace").decode())
 
-    async with asyncio.TaskGroup() as tasks:
-        asyncio.get_running_loop().add_reader(connection, lambda: tasks.create_task(answer(connection.recv_bytes())))
-        await asyncio.Future()
+    return Service(answer, Request, description=[tool.schema for tool in toolbox.tools.values()])

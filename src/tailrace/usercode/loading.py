@@ -15,8 +15,6 @@ from typing import Any
 from tailrace.errors import InputError
 from tailrace.usercode.snapshot import Loader, installed
 
-LOAD_DEADLINE_S = 300.0  # for a process to import it
-
 _files: dict[Path, ModuleType] = {}  # so that two functions from one file share its globals
 
 

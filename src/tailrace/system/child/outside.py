@@ -138,10 +138,6 @@ class Child:
         """In order, and without waiting, since a frozen child takes nothing. If it fails, so does the next read."""
         self._writer.submit(self.connection.send_bytes, message)
 
-    def limit_reads(self, seconds: float) -> None:
-        """A child may freeze halfway through a message."""
-        limit_waits(self.connection, socket.SO_RCVTIMEO, seconds)
-
     def kill(self) -> str:
         """End the child and all that it started, and say how the child ended. Harmless to repeat."""
         if not self._ending:
