@@ -29,7 +29,8 @@ def test_it_requires_what_the_queue_imports_at_the_same_versions_as_tailrace():
 
 
 def test_it_works_as_transfer_queue_without_the_trainers_requirements(tmp_path):
-    absent = modules(WHOLE) - modules(OWN) - {"cloudpickle", "jinja2", "packaging"}  # torch and tensordict bring these
+    brought_by_torch_or_tensordict = {"cloudpickle", "jinja2", "packaging", "sympy"}
+    absent = modules(WHOLE) - modules(OWN) - brought_by_torch_or_tensordict
     assert "transformers" in absent
     script = f"""
 import sys

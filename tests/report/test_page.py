@@ -164,7 +164,7 @@ def test_users_text_stays_text(tmp_path, page, show):
     assert page.locator(".group .text").all_text_contents() == [MARKUP, "1", MARKUP]
     assert MARKUP in page.locator("#deaths").text_content()
     assert "<b>run&lt;: kl" in page.locator(".legendtext").all_text_contents()
-    assert page.locator("main img, main a").count() == 0
+    assert page.locator("main img, main a:not(.modebar-btn)").count() == 0  # in Plotly 6 its buttons are links
 
 
 def test_a_run_that_has_not_begun_has_a_page(tmp_path, page, show):
