@@ -127,7 +127,7 @@ def test_capitals_in_the_header_make_no_difference(save, read, text, extra_info)
     ("named", "setting"),
     [
         ({"answer_key": "anwser"}, "data.answer_key"),
-        ({"prompt_key": ["anwser", "prompt"]}, "data.prompt_key"),
+        ({"prompt_key": ["anwser", "qeustion"]}, "data.prompt_key"),
         ({"response_key": "anwser"}, "distill.response_key"),
     ],
 )
@@ -149,6 +149,10 @@ def test_a_named_column_may_be_in_the_other_files_of_the_run(save, read):
     keys = {"prompt_key": ["prompt", "question"], "answer_key": "gold"}
     assert [prompt.ground_truth for prompt in read(verl, plain, **keys)] == ["1", "2"]
     assert read(verl, other_paths=[plain], **keys)[0].ground_truth == "1"
+
+
+def test_the_names_of_a_list_are_alternatives(save, read):
+    assert read(save("a.jsonl", [verl_row("1")]), prompt_key=["prompt", "question"])[0].ground_truth == "1"
 
 
 def test_the_answer_may_be_the_prompts_own_column(save, read):

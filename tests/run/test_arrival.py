@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tailrace.config import load_settings
+from tailrace.config.settings import Settings
 from tailrace.errors import InputError
 from tailrace.run.fleet.ray.arrival import arrive
 from tailrace.run.plan import Plan
@@ -49,7 +50,7 @@ def on_node(code, *given):
         scorer = Child(call)
         connection.send(scorer.connection.recv())
 
-    child = Child(partial(worker, pickle.dumps(None)))
+    child = Child(partial(worker, pickle.dumps(Plan(Settings(), Path()))))
     try:
         return child.connection.recv()
     finally:

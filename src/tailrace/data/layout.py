@@ -13,7 +13,7 @@ from tailrace.data.rows import Row
 from tailrace.system.values import pack
 
 # The columns that are looked for when none is named. A run's config.yaml spells them out, so they need not exist.
-PROMPT, ANSWER = "prompt", "answer"
+ANSWER = "answer"
 
 
 class Example(msgspec.Struct, frozen=True):
@@ -48,13 +48,9 @@ class Layout(msgspec.Struct, frozen=True):
         if self.response_key is not None and self.response_key not in columns:
             raise ValueError(f"no column {self.response_key!r} (distill.response_key); {found}")
 
-    def absent_keys(self, columns: list[str]) -> dict[str, str]:
-        """Return the columns that the user named and that are not among these, each with its setting."""
-        named = {key: "data.prompt_key" for key in self.prompt_keys if key != PROMPT}
-        if self.answer_key != ANSWER:
-            named[self.answer_key] = "data.answer_key"
-        present = {column.casefold() for column in columns}
-        return {key: setting for key, setting in named.items() if key.casefold() not in present}
+    def lacks_named_answer(self, columns: list[str]) -> bool:
+        """Whether the user named the answer's column, and it is not among these."""
+        return self.answer_key != ANSWER and self.answer_key.casefold() not in {name.casefold() for name in columns}
 
     def parse(self, stored: Row) -> Example:
         check_depth(stored)

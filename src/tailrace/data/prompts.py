@@ -132,11 +132,12 @@ class PromptSet:
         columns = list(dict.fromkeys(column for file in self._files for column in file.rows.columns))
         elsewhere: list[str] = []
         for path in other_paths:
-            if self._layout.absent_keys(columns + elsewhere):
+            if self._layout.lacks_named_answer(columns + elsewhere):
                 with suppress(InputError):  # If the run needs that file, it is refused in its own turn.
                     elsewhere += [column for file in self._read(path, not training) for column in file.rows.columns]
-        for key, setting in self._layout.absent_keys(columns + elsewhere).items():
-            raise InputError(f"{names}: no column {key!r}, which {setting} names; {listed(columns)}")
+        if self._layout.lacks_named_answer(columns + elsewhere):
+            key = self._layout.answer_key
+            raise InputError(f"{names}: no column {key!r}, which data.answer_key names; {listed(columns)}")
 
     def _check_entry(self, path: str, files: list[File], rows: range) -> None:
         if len(self) <= CHECK_ALL_ROWS:
