@@ -27,8 +27,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, MistralConfig
 
 import tailrace
 from tailrace.config.settings import Settings
-from tailrace.engine.builtin.engine import Engine, Request
-from tailrace.engine.sampler import Sampling
+from tailrace.engine.builtin.engine import Engine
+from tailrace.engine.interface import Request
 from tailrace.model.files import fetch_model, load_tokenizer
 from tailrace.model.network import load_model
 from tailrace.system.resources import release_freed_memory
@@ -117,8 +117,9 @@ def window(_: str, folder: Path) -> list[str]:
     lines = []
     for size in (WINDOW, None):
         model = load_model(random_model(folder / str(size), sliding_window=size), DTYPE, CPU)
-        engine = Engine(model, (), Sampling(), kv_tokens=(GROUP_SIZE + 1) * 11 * WINDOW)
-        engine.add(Request(0, list(range(WINDOW)), GROUP_SIZE, 11 * WINDOW))
+        engine = Engine(model, kv_tokens=(GROUP_SIZE + 1) * 11 * WINDOW)
+        for index in range(GROUP_SIZE):
+            engine.add(Request(list(range(WINDOW)), 11 * WINDOW, seed=f"/{index}"))
         readings = []
         for _ in range(10):
             for _ in range(WINDOW):

@@ -26,7 +26,8 @@ from trl_peer import train_with_trl
 
 import tailrace
 from tailrace.config import load_settings
-from tailrace.engine.builtin.engine import Engine, Request
+from tailrace.engine.builtin.engine import Engine
+from tailrace.engine.interface import Request, complete
 from tailrace.engine.sampler import Sampling
 from tailrace.model.files import fetch_model, load_tokenizer, stop_tokens
 from tailrace.model.network import load_model
@@ -90,13 +91,12 @@ class Judge:
         return reward(text, str(response), {"truncated": tokens[-1] not in self.stops})
 
     def accuracy(self, model: torch.nn.Module) -> float:
-        engine = Engine(load_model(self._folder, DTYPE, CPU), self.stops, Sampling(0.0), kv_tokens=16384)
+        engine = Engine(load_model(self._folder, DTYPE, CPU), kv_tokens=16384)
         engine.load(1, {name: weight.detach() for name, weight in model.named_parameters()})
-        for index, prompt in enumerate(self.prompts):
-            engine.add(Request(index, prompt, 1, SETTINGS.rollout.max_response_tokens))
-        right = 0.0
-        while engine.groups:
-            right += sum(self.score(own.tokens, self._rows[asked.id]["answer"]) for asked, (own,) in engine.step())
+        limit = SETTINGS.rollout.max_response_tokens
+        requests = [Request(prompt, limit, Sampling(0.0), stop_tokens=self.stops) for prompt in self.prompts]
+        responses = zip(complete(engine, requests), self._rows, strict=True)
+        right = sum(self.score(response.tokens, row["answer"]) for response, row in responses)
         return right / len(self._rows)
 
 

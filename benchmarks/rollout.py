@@ -20,8 +20,8 @@ from floor import DECODING, operations, peak_rate
 from harness import CPU, DTYPE, GROUP_SIZE, MODEL, NEW_TOKENS, PROMPTS, machine, run_side, tokenised
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
-from tailrace.engine.builtin.engine import Engine, Request
-from tailrace.engine.sampler import Sampling
+from tailrace.engine.builtin.engine import Engine
+from tailrace.engine.interface import Request, complete
 from tailrace.model.files import fetch_model
 from tailrace.model.network import load_model
 
@@ -35,15 +35,15 @@ Job = Callable[[], int]
 
 def with_tailrace(model: PreTrainedModel, prompts: list[list[int]], new_tokens: int = NEW_TOKENS) -> Job:
     room = sum(map(len, prompts)) + len(prompts) * GROUP_SIZE * (new_tokens + 16)
-    engine = Engine(model, (), Sampling(), kv_tokens=room)
+    engine = Engine(model, kv_tokens=room)
+    requests = [
+        Request(prompt, new_tokens, seed=f"{number}/{index}")
+        for number, prompt in enumerate(prompts)
+        for index in range(GROUP_SIZE)
+    ]
 
     def run() -> int:
-        for index, prompt in enumerate(prompts):
-            engine.add(Request(index, prompt, GROUP_SIZE, new_tokens, str(index)))
-        tokens = 0
-        while engine.groups:
-            tokens += sum(len(response.logprobs) for _, responses in engine.step() for response in responses)
-        return tokens
+        return sum(len(completion.logprobs) for completion in complete(engine, requests))
 
     return run
 

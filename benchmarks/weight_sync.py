@@ -26,8 +26,8 @@ from harness import CPU, GROUP_SIZE, MODEL, NEW_TOKENS, PROMPTS, machine, run_si
 from tailrace.comm import Coordinator, WeightPublisher, WeightReceiver
 from tailrace.comm.deltas import Update
 from tailrace.config.settings import Settings
-from tailrace.engine.builtin.engine import Engine, Request
-from tailrace.engine.sampler import Sampling
+from tailrace.engine.builtin.engine import Engine
+from tailrace.engine.interface import Request
 from tailrace.group import Group, Prompt, Response
 from tailrace.model.files import fetch_model
 from tailrace.model.network import load_model
@@ -77,25 +77,31 @@ def measure(data: str) -> dict[str, Any]:
     folder, address, (ours, theirs) = fetch_model(MODEL), Coordinator().address, multiprocessing.Pipe()
     multiprocessing.get_context("spawn").Process(target=train, args=(address, theirs), daemon=True).start()
     prompts = tokenised(data, 99)
-    engine = Engine(load_model(folder, torch.bfloat16, CPU), (), Sampling(), kv_tokens=8192)
-    gc.freeze()  # as start_engine does
+    engine = Engine(load_model(folder, torch.bfloat16, CPU), kv_tokens=8192)
+    gc.freeze()  # as start_driver does
     receiver, swaps = Measured(address), SimpleQueue()
     threading.Thread(target=follow_weights, args=(receiver, engine, swaps.put, use_cores), daemon=True).start()
     gaps, sent = ([], []), 0  # until the first update, which is whole, is in; and from then on
     while engine.version <= STEPS:
+        groups = []
         for _ in range(PROMPTS):
-            engine.add(Request(len(prompts), prompts.pop(), GROUP_SIZE, NEW_TOKENS, str(len(prompts))))
-        while any(not sequence.prefix and sequence.pending for sequence in engine.scheduler.sequences):
+            prompt = prompts.pop()
+            requests = [Request(prompt, NEW_TOKENS, seed=f"{len(prompts)}/{index}") for index in range(GROUP_SIZE)]
+            groups.append((prompt, [engine.add(request) for request in requests]))
+        while not all(sequence.under_way for sequence in engine.scheduler.sequences):
             engine.step()  # a prefill is no decode step
-        while engine.groups:
+        finished = {}
+        while engine.busy:
             began, version = time.perf_counter(), engine.version
             if not swaps.empty():
                 swaps.get()()
-            finished = engine.step()
+            for completion in engine.step():
+                finished[completion.id] = completion
+                engine.release(completion.id)
             gaps[version > 0].append(time.perf_counter() - began)
-            for request, responses in finished[: STEPS - sent]:
-                sent += 1
-                ours.send((request.prompt, responses))
+        for prompt, ids in groups[: STEPS - sent]:
+            sent += 1
+            ours.send((prompt, [finished[id] for id in ids]))
     assert checksums(dict(engine.model.named_parameters())) == ours.recv()
     return {"sizes": receiver.sizes, "step_s": statistics.median(gaps[1]), "longest_s": list(map(max, gaps))}
 

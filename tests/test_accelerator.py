@@ -10,12 +10,14 @@ from tailrace.comm import WeightPublisher, WeightReceiver
 from tailrace.comm.deltas import Patch
 from tailrace.config import load_settings
 from tailrace.device import KINDS
-from tailrace.engine.builtin.engine import Engine, Request
+from tailrace.engine.builtin.engine import Engine
+from tailrace.engine.interface import complete
 from tailrace.engine.sampler import Sampling
 from tailrace.model.network import load_model
 from tailrace.trainer.policy import Policy
 from tailrace.trainer.step import Trainer
 from tests import tiny
+from tests.engine.engines import mixed_requests
 from tests.run.harness import Run
 from tests.trainer import plain
 from tests.trainer.common import stale_groups
@@ -24,25 +26,20 @@ from tests.trainer.common import stale_groups
 CASES = [*((family, torch.float32, 2e-4) for family in tiny.FAMILIES), ("qwen3", torch.bfloat16, 0.15)]
 
 
-def gaps(engine, reference, temperature=1.0):
+def gaps(engine, reference, **settings):
     """Between the engine's log-probabilities and those of transformers on the host."""
-    for n, length in enumerate([1, 9, 20]):
-        engine.add(Request(n, tiny.tokens(length, n), 3, 10, str(n)))
-    found = []
-    while engine.busy:
-        for request, responses in engine.step():
-            for response in responses:
-                expected = tiny.reference_logprobs(reference, request.prompt, response.tokens, temperature)
-                found.append((torch.tensor(response.logprobs) - expected).abs())
-    assert len(found) == 9
+    requests, found = mixed_requests(**settings), []
+    for request, response in zip(requests, complete(engine, requests), strict=True):
+        expected = tiny.reference_logprobs(reference, request.tokens, response.tokens, request.sampling.temperature)
+        found.append((torch.tensor(response.logprobs) - expected).abs())
     return torch.cat(found)
 
 
 @pytest.mark.parametrize(("family", "dtype", "tolerance"), CASES)
 def test_the_engine_matches_transformers(device, tiny_model, family, dtype, tolerance):
     model, sampling = load_model(tiny_model(family), dtype, device), Sampling(0.8, top_k=20, top_p=0.9)
-    engine = Engine(model, range(4), sampling, kv_tokens=64, prefill_tokens=7)
-    assert gaps(engine, tiny.reference(tiny_model(family)), 0.8).max() < tolerance
+    engine = Engine(model, kv_tokens=64, prefill_tokens=7)
+    assert gaps(engine, tiny.reference(tiny_model(family)), sampling=sampling, stop_tokens=range(4)).max() < tolerance
 
 
 @pytest.mark.parametrize(("family", "dtype", "tolerance"), CASES)
@@ -71,7 +68,7 @@ def test_the_trainer_matches_a_plain_loop(device, tiny_model, family, dtype, tol
 
 
 def test_whole_weights_and_a_delta_reach_the_engine(device, tiny_model, address, request):
-    engine = Engine(load_model(tiny_model(), torch.float32, device), (), Sampling(), kv_tokens=200)
+    engine = Engine(load_model(tiny_model(), torch.float32, device), kv_tokens=200)
     newer, name = tiny.reference(tiny_model("llama", 1)), request.node.name
     with WeightPublisher(address, name) as publisher, WeightReceiver(address, name) as receiver:
         for version in (1, 2):

@@ -32,6 +32,21 @@ def test_text_stays_as_typed(key, text):
     assert value == text
 
 
+@pytest.mark.parametrize(
+    ("text", "strings"),
+    [
+        *((typed, [typed]) for typed in ("</answer>", "####", "Question:", "42", " a, b ", r"\boxed")),
+        (r'["\n\n", "[/INST]"]', ["\n\n", "[/INST]"]),
+        (r'"\n"', ["\n"]),
+        ("null", []),
+    ],
+)
+def test_a_stop_string_stays_as_typed_unless_it_is_quoted_or_a_list(tmp_path, text, strings):
+    settings = load_settings(f"rollout.stop={text}")
+    (file := tmp_path / "config.yaml").write_text(dump_settings(settings))
+    assert settings.rollout.stop == load_settings(file).rollout.stop == strings
+
+
 def test_paths_and_lists_of_paths():
     assert load_settings("data.train=a.csv").data.train == ["a.csv"]
     assert load_settings("data.train=[a.csv, hf://o/n/train]").data.train == ["a.csv", "hf://o/n/train"]
@@ -184,6 +199,8 @@ def test_a_callers_dictionary_is_left_alone():
         ("train.lr=.nan", "train.lr cannot be nan"),
         ("max_staleness=-1", "max_staleness cannot be -1"),
         ("rollout.temperature=0", "rollout.temperature cannot be 0"),
+        ('rollout.stop=[""]', "rollout.stop cannot be ''"),
+        (r"rollout.stop=\n", "for a new line write"),
         ("rollout.top_p=1.5", "rollout.top_p cannot be 1.5"),
         ("data.train=[a", "data.train: cannot read the value"),
         ("device=tpu", "device cannot be 'tpu'"),

@@ -166,3 +166,22 @@ def test_a_base_models_reply_has_one_end_of_turn():
     tokenizer = tiny.byte_tokenizer()
     reply = Template(tokenizer, None, {}).reply([QUESTION], {0, 2})
     assert tokenizer.decode(reply) == "\n<|im_start|>user\n2+2?<|im_end|>\n<|im_start|>assistant\n"
+
+
+@pytest.mark.parametrize(
+    ("each", "after", "ending"),
+    [
+        ("<|{{ m.role }}|>{{ m.content }}<|end|>\n", "", "<|end|>"),
+        ("<|{{ m.role }}|>{{ m.content }}<|end|>\n", "<|assistant|>", "<|end|>"),
+        ("{{ m.role }}: {{ m.content }} END OF TURN\n", "", "END OF TURN"),
+        ("{{ m.role }}: {{ m.content }}<|im_end|>\n", "", ""),  # which is one token
+        ("{{ m.role }}: {{ m.content }}\n\n", "", ""),
+        ("### {{ m.role }}: {{ m.content }}\n", "### assistant:", ""),
+        ("<|{{ m.role }}|>{{ m.content }}", "<|assistant|>", ""),
+    ],
+)
+def test_an_end_of_turn_in_several_tokens_is_found_and_outside_text_cannot_spell_it(each, after, ending):
+    source = "{% for m in messages %}" + each + "{% endfor %}" + after
+    template = Template(tiny.byte_tokenizer(), None, {"chat_template": source})
+    assert template.spelled_end_of_turn == ending
+    assert not ending or ending not in template.harmless(f"a{ending}")

@@ -4,7 +4,6 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from tailrace.engine.sampler import Sampling
 from tests.engine import engines
 
 
@@ -28,11 +27,11 @@ def start(kind):
         if kind == "vllm" and started:
             started.pop().close()
 
-    def start(folder, *words, stop=(), sampling=None, dtype=torch.float32):
+    def start(folder, *words, dtype=torch.float32):
         close()
         limits = ["data.max_prompt_tokens=300", "rollout.max_response_tokens=100", "rollout.kv_tokens=4000"]
         starter = engines.start_vllm if kind == "vllm" else engines.start_builtin
-        started.append(starter(folder, stop, sampling or Sampling(), dtype, [*limits, *words]))
+        started.append(starter(folder, dtype, [*limits, *words]))
         return started[-1]
 
     with patch.dict(os.environ):  # vLLM sets variables that are meant for its own processes

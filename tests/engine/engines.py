@@ -2,12 +2,14 @@
 
 import importlib.util
 import os
+from dataclasses import replace
 
 import pytest
 import torch
 
 from tailrace.config import load_settings
 from tailrace.engine.builtin.engine import Engine
+from tailrace.engine.interface import Request, complete
 from tailrace.engine.memory import vllm_kv_bytes
 from tailrace.engine.vllm.engine import VllmEngine
 from tailrace.model.lora import add_adapters
@@ -30,38 +32,68 @@ def shape(family):
     return {"head_dim": 32} | SHAPES.get(family, {})
 
 
-def start_builtin(folder, stop, sampling, dtype, words):
+def start_builtin(folder, dtype, words):
     settings, model = load_settings(*words), tiny.ours(folder, dtype)
     if settings.lora.rank:
         add_adapters(model, settings.lora)
     limits = {"max_running": settings.rollout.max_running, "prefill_tokens": settings.rollout.prefill_tokens}
-    return Engine(model, stop, sampling, kv_tokens=settings.rollout.kv_tokens, **limits)
+    return Engine(model, kv_tokens=settings.rollout.kv_tokens, **limits)
 
 
-def start_vllm(folder, stop, sampling, dtype, words):
+def start_vllm(folder, dtype, words):
     settings = load_settings(*VLLM, *words)
     kv_bytes = vllm_kv_bytes(meta_model(folder).to(dtype), settings, 0, on_cpu=True)
-    return VllmEngine(folder, stop, sampling, settings, dtype=dtype, kv_bytes=kv_bytes)
+    return VllmEngine(folder, settings, dtype=dtype, kv_bytes=kv_bytes)
 
 
-def drain(engine, *requests):
-    for request in requests:
-        engine.add(request)
+def group(prompt, size, max_tokens, seed="", **more):
+    return [Request(prompt, max_tokens, seed=f"{seed}/{index}", **more) for index in range(size)]
+
+
+def mixed_requests(**more):
+    """Groups of one to three. Some prompts are apart, some begin alike, and one is the start of another."""
+    prompts = [tiny.tokens(length, n) for n, length in enumerate([1, 9, 3, 40, 5])]
+    prompts += [[*prompts[3][:20], 7, 8], prompts[3][:11]]
+    return [request for n, prompt in enumerate(prompts) for request in group(prompt, 1 + n % 3, 12, n, **more)]
+
+
+def drain(engine):
+    """Finish what the engine has, release nothing, and return the completions by their ids."""
     finished = {}
-    while engine.groups:
-        finished |= {request.id: responses for request, responses in engine.step()}
+    while engine.busy:
+        finished |= {completion.id: completion for completion in engine.step()}
     return finished
+
+
+def converse(engine, requests, between_turns):
+    """Give each request three turns, in rounds. Return each turn's request and completion, response by response."""
+    turns, latest = [[] for _ in requests], {engine.add(request): (n, request) for n, request in enumerate(requests)}
+    while finished := drain(engine):
+        between_turns()
+        for id, completion in reversed(finished.items()):
+            n, request = latest.pop(id)
+            turns[n].append((request, completion))
+            if len(turns[n]) < 3:
+                tokens, drawn = request.tokens + completion.tokens, request.drawn + len(completion.tokens)
+                request = replace(request, tokens=tokens + tiny.tokens(n % 7, n), drawn=drawn, follows=id)
+                latest[engine.add(request)] = n, request
+            engine.release(id)
+    return turns
 
 
 def weights_of(folder):
     return {name: parameter.detach() for name, parameter in tiny.reference(folder).named_parameters()}
 
 
-def assert_matches(reference, requests, finished, temperature=1.0, tolerance=1e-5):
-    for request in requests:
-        assert len(finished[request.id]) == request.group_size
-        for response in finished[request.id]:
-            expected = tiny.reference_logprobs(reference, request.prompt, response.tokens, temperature)[
-                response.loss_mask
-            ]
-            torch.testing.assert_close(torch.tensor(response.logprobs), expected, atol=tolerance, rtol=0)
+def assert_matches(reference, requests, completions, tolerance=1e-5):
+    for request, completion in zip(requests, completions, strict=True):
+        temperature = request.sampling.temperature or 1
+        expected = tiny.reference_logprobs(reference, request.tokens, completion.tokens, temperature)
+        torch.testing.assert_close(torch.tensor(completion.logprobs), expected, atol=tolerance, rtol=0)
+
+
+def check(engine, reference, requests, tolerance=1e-5):
+    """Run the requests, compare their log-probabilities with the reference's, and return the completions."""
+    completions = complete(engine, requests)
+    assert_matches(reference, requests, completions, tolerance)
+    return completions

@@ -1,52 +1,173 @@
-from hypothesis import given
+"""The scheduler and its prefix tree, with a stand-in for the model that notes in each slot what was computed there."""
+
+from dataclasses import dataclass, field
+
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tailrace.engine.builtin.scheduler import Scheduler, Sequence, slots_needed
+from tailrace.engine.builtin.scheduler import Scheduler, next_token_for, slots_needed
+from tailrace.engine.builtin.spans import shared_spans
 
-GROUPS = st.lists(
-    st.tuples(st.integers(1, 30), st.lists(st.integers(1, 40), min_size=1, max_size=4)), min_size=1, max_size=5
+TOKENS = st.lists(st.integers(0, 1), max_size=12)  # with so few, prefixes are often shared
+WINDOWS = st.sets(st.sampled_from([None, 1, 3, 8]), min_size=1)
+ADD = st.tuples(
+    st.just("add"), TOKENS.filter(bool), st.integers(1, 4), st.lists(st.integers(0, 1), min_size=1, max_size=9)
 )
+FOLLOW = st.tuples(st.just("follow"), st.integers(0, 9), TOKENS, st.integers(0, 3), st.booleans())
+REMOVE = st.tuples(st.just("remove"), st.integers(0, 9))
+STEPS = st.tuples(st.just("steps"), st.integers(1, 9))
+LONGEST = 40
 
 
-@given(
-    GROUPS,
-    st.sets(st.sampled_from([None, 1, 3, 8]), min_size=1),
-    st.integers(0, 90),
-    st.integers(1, 9),
-    st.integers(1, 40),
-)
-def test_whatever_fits_finishes_and_no_slot_is_shared_or_lost(groups, windows, spare, max_running, prefill_tokens):
-    capacities = {
-        w: spare + max(slots_needed(w, prompt, max(responses)) for prompt, responses in groups) for w in windows
-    }
-    scheduler, lengths = Scheduler(capacities, max_running, prefill_tokens), {}
-    for prompt_length, responses in groups:
-        prompt = Sequence([0] * prompt_length)
-        own = {Sequence([], prompt): length for length in responses}
-        scheduler.sequences += [prompt, *own]
-        lengths |= own
+@dataclass
+class Response:
+    tokens: list
+    to_sample: list
+    began: list = field(default_factory=list)
+    """The version of its first token, shared with its later turns."""
 
-    for _ in range(10_000):
-        if not lengths:
-            break
-        work = scheduler.schedule()
-        assert work
-        assert sum(sequence.prefix is not None for sequence, _ in work) <= max_running
-        assert sum(count for sequence, count in work if not sequence.prefix or count > 1) <= prefill_tokens
-        for window, pool in scheduler.pools.items():
-            held = [slot for sequence in scheduler.sequences for slot in sequence.slots.get(window, [])]
+
+class Simulation:
+    def __init__(self, capacities, max_running=99, prefill_tokens=99):
+        self.scheduler = Scheduler(capacities, max_running, prefill_tokens)
+        self.limits = max_running, prefill_tokens
+        self.responses, self.written, self.version, self.computed = {}, {}, 0, 0
+
+    def add(self, tokens, size, to_sample):
+        for index in range(size):
+            own = [(token + index) % 2 for token in to_sample[index % len(to_sample) :]]
+            self.responses[self.scheduler.add(list(tokens))] = Response(list(tokens), own)
+
+    def follow(self, choice, reply, dropped, release):
+        """The next turn, which may have dropped the end of its history."""
+        if held := [sequence for sequence in self.responses if sequence.finished]:
+            earlier = self.responses[previous := held[choice % len(held)]]
+            tokens = (earlier.tokens[: max(1, len(earlier.tokens) - dropped)] + reply)[: LONGEST - 3]
+            self.responses[self.scheduler.add(list(tokens), previous)] = Response(tokens, [0, 1, 1], earlier.began)
+            if release:
+                self.release(previous)
+
+    def remove(self, choice):
+        if self.responses:
+            self.release(list(self.responses)[choice % len(self.responses)])
+
+    def release(self, sequence):
+        self.scheduler.remove(sequence)
+        del self.responses[sequence]
+
+    def swap(self):
+        self.version += 1
+        self.scheduler.outdate()
+
+    def steps(self, count):
+        for _ in range(count):
+            if not all(sequence.finished for sequence in self.responses):
+                self.step()
+
+    def step(self):
+        work = self.scheduler.schedule()
+        assert work and len({node for node, _ in work}) == len(work)
+        assert sum(not node.children for node, _ in work) <= self.limits[0]
+        assert sum(count for node, count in work if node.children or count > 1) <= self.limits[1]
+        self.computed += sum(count for _, count in work)
+        for window, pool in self.scheduler.tree.pools.items():
+            held = [slot for node in self.scheduler.tree.nodes() for slot in node.slots.get(window, [])]
             assert len(set(held)) == len(held) == pool.capacity - pool.free
-            for sequence, count in work:
-                assert len(sequence.slots[window]) == min(sequence.computed, count - 1 + (window or 99))
-                if sequence.prefix:
-                    assert len(sequence.prefix.slots[window]) == min(sequence.offset, (window or 99) - 1)
-        scheduler.slide(work)
-        for response in [response for response in lengths if not response.pending and not response.prefix.pending]:
-            response.tokens.append(0)
-            if len(response.tokens) == lengths[response]:
-                del lengths[response]
-                scheduler.remove(response)
-                if all(other.prefix is not response.prefix for other in lengths):
-                    scheduler.remove(response.prefix)
-    assert not lengths
-    assert {window: pool.free for window, pool in scheduler.pools.items()} == capacities
+            for node, count in work:
+                for position, slot in zip(node.latest(count), node.slots[window][-count:], strict=True):
+                    self.written[window, slot] = node.all_tokens()[: position + 1], self.version
+        self.check_keys(work)
+        due = [(sequence, self.oldest_key(node)) for node, _ in work for sequence in next_token_for(node)]
+        self.scheduler.slide(work)
+        for sequence, oldest in due:
+            response = self.responses[sequence]
+            assert sequence.all_tokens() == response.tokens
+            response.began[:] = response.began or [self.version]
+            assert oldest >= response.began[0]
+            response.tokens.append(token := response.to_sample.pop(0))
+            sequence.tokens.append(token)
+            sequence.under_way, sequence.finished = True, not response.to_sample
+
+    def check_keys(self, work):
+        """Through its spans and its own node, each token finds each key in its window once, computed for its path."""
+        rows = [(node, position) for node, count in work for position in node.latest(count)]
+        spans = [span for level in shared_spans(work) for span in level]
+        for row, (node, position) in enumerate(rows):
+            nodes, tokens = [*(each for span, each in spans if row in span), node], node.all_tokens()
+            for window in self.scheduler.tree.pools:
+                wanted = range(max(0, position + 1 - (window or LONGEST)), position + 1)
+                found = [
+                    self.written[window, slot][0]
+                    for each in nodes
+                    for place, slot in zip(each.latest(len(each.slots[window])), each.slots[window], strict=True)
+                    if place in wanted
+                ]
+                assert found == [tokens[: place + 1] for place in wanted]
+
+    def oldest_key(self, node):
+        held = [(window, slot) for each in node.path() for window, slots in each.slots.items() for slot in slots]
+        return min(self.written[key][1] for key in held)
+
+
+@settings(max_examples=200)
+@given(
+    st.lists(st.one_of(ADD, FOLLOW, REMOVE, STEPS, STEPS, st.just(("swap",))), min_size=4, max_size=25),
+    WINDOWS,
+    st.sampled_from([0, 3, 20, 90, 900]),
+    st.integers(1, 9),
+    st.integers(1, 20),
+)
+def test_all_finish_on_the_right_keys_and_no_slot_is_shared_or_lost(actions, windows, spare, max_running, prefill):
+    capacities = {window: spare + slots_needed(window, LONGEST, 0) for window in windows}
+    simulation = Simulation(capacities, max_running, prefill)
+    for name, *arguments in actions:
+        getattr(simulation, name)(*arguments)
+    simulation.steps(5000)
+    assert all(sequence.finished for sequence in simulation.responses)
+    while simulation.responses:
+        simulation.remove(0)
+    assert {window: pool.free for window, pool in simulation.scheduler.tree.pools.items()} == capacities
+    assert not list(simulation.scheduler.tree.nodes())
+
+
+@given(st.lists(TOKENS.filter(bool), min_size=1, max_size=8), WINDOWS, st.integers(1, 9), st.integers(1, 20))
+def test_each_distinct_prefix_of_what_is_added_together_is_computed_once(prompts, windows, max_running, prefill):
+    simulation = Simulation(dict.fromkeys(windows, 999), max_running, prefill)
+    for prompt in prompts:
+        simulation.add(prompt, 2, [0])
+    simulation.steps(999)
+    assert simulation.computed == len({tuple(prompt[: n + 1]) for prompt in prompts for n in range(len(prompt))})
+
+
+def test_a_prompt_is_one_span_for_its_group_and_a_system_prompt_one_for_all():
+    scheduler = Scheduler({None: 999}, 99, 99)
+    prompts = [[1, 2, 3, 7], [1, 2, 3, 8], [1, 2, 3, 7], [1, 2, 4], [1, 2, 4], [5]]
+    sequences = [scheduler.add(prompt) for prompt in prompts]
+    scheduler.schedule()
+    for sequence in sequences:
+        sequence.tokens.append(0)
+    assert [[(list(rows), node.tokens) for rows, node in level] for level in shared_spans(scheduler.schedule())] == [
+        [([0, 1, 2, 3, 4], [1, 2])],
+        [([0, 1, 2], [3]), ([3, 4], [4])],
+        [([0], [7]), ([2], [7])],
+    ]
+
+
+def test_many_turns_stay_one_node_and_are_each_computed_once_whatever_the_weights_do():
+    simulation = Simulation({None: 999, 3: 999})
+    simulation.add([1, 1], 1, [0])
+    for _ in range(7):
+        simulation.steps(9)
+        simulation.swap()
+        simulation.follow(0, [1, 0], 0, release=True)
+    simulation.steps(9)
+    (node,) = simulation.scheduler.tree.nodes()
+    assert simulation.computed == len(node.tokens) - 1 == 2 + 7 * 5
+
+
+def test_a_path_of_many_branch_points_finishes_in_a_pool_of_one_window():
+    simulation = Simulation({3: 3})
+    for length in range(2, 12, 2):
+        simulation.add([0] * (12 - length) + [1], 2, [0, 1, 1])
+    simulation.steps(999)
+    assert all(sequence.finished for sequence in simulation.responses)

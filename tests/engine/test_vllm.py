@@ -14,7 +14,6 @@ from safetensors.torch import load_file, save_file
 from tailrace import InputError, RunError
 from tailrace.config import load_settings
 from tailrace.config.settings import LoraSettings
-from tailrace.engine.interface import Request
 from tailrace.engine.sampler import Sampling
 from tailrace.engine.vllm.options import check_vllm, engine_arguments, set_environment
 from tailrace.engine.vllm.sweeper import Sweeper
@@ -22,7 +21,7 @@ from tailrace.engine.vllm.weights import CpuWeights, read_shared
 from tailrace.model.network import meta_model
 from tailrace.system.child import Child
 from tests import tiny
-from tests.engine.engines import REPACKING, assert_matches, drain, needs_vllm, weights_of
+from tests.engine.engines import REPACKING, check, drain, group, needs_vllm, weights_of
 
 only_vllm = pytest.mark.parametrize("kind", [pytest.param("vllm", marks=needs_vllm)])
 
@@ -121,14 +120,15 @@ def test_a_build_that_reloads_weights_wrongly_is_refused_at_the_start(start, mod
 
 @only_vllm
 def test_running_responses_go_on_as_if_the_new_weights_had_always_been_there(start, model):
-    engine, request = start(model()), Request(0, tiny.tokens(280), 2, 10)
-    engine.add(request)
+    engine = start(model())
+    for request in group(tiny.tokens(280), 2, 10):
+        engine.add(request)
     for _ in range(4):
         engine.step()
     engine.prepare(1, weights_of(model("llama", 1)))()
-    for response in drain(engine)[0]:
+    for response in drain(engine).values():
         old, new = (
-            tiny.reference_logprobs(tiny.reference(model("llama", v)), request.prompt, response.tokens) for v in (0, 1)
+            tiny.reference_logprobs(tiny.reference(model("llama", v)), request.tokens, response.tokens) for v in (0, 1)
         )
         assert response.versions == [0] * 4 + [1] * 6
         torch.testing.assert_close(torch.tensor(response.logprobs), torch.cat([old[:4], new[4:]]), atol=1e-5, rtol=0)
@@ -139,8 +139,10 @@ def test_running_responses_go_on_as_if_the_new_weights_had_always_been_there(sta
 def test_two_ranks_match_transformers_before_and_after_new_weights(start, model, family, monkeypatch):
     monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "nobind")  # or each rank wants a NUMA node of its own
     words = ["rollout.tensor_parallel=2", *[REPACKING] * (family == "qwen3_moe")]
-    engine = start(model(family), *words, sampling=Sampling(0.7, 5))
-    requests = [Request(n, tiny.tokens(3 + 20 * n, n), 3, 8, str(n)) for n in range(3)]
-    assert_matches(tiny.reference(model(family)), requests, drain(engine, *requests), 0.7)
+    engine = start(model(family), *words)
+    requests = [
+        each for n in range(3) for each in group(tiny.tokens(3 + 20 * n, n), 3, 8, n, sampling=Sampling(0.7, 5))
+    ]
+    check(engine, tiny.reference(model(family)), requests)
     engine.prepare(1, weights_of(model(family, 1)))()
-    assert_matches(tiny.reference(model(family, 1)), requests, drain(engine, *requests), 0.7)
+    check(engine, tiny.reference(model(family, 1)), requests)

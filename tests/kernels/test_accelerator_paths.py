@@ -7,32 +7,30 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tailrace.engine.builtin import cache, graphs
-from tailrace.engine.builtin.engine import Engine, Request
-from tailrace.engine.sampler import Sampling
+from tailrace.engine.builtin.engine import Engine
 from tailrace.group import Segment
 from tailrace.kernels import build, varlen
 from tailrace.model.network import load_model
 from tailrace.model.packed import PackedLayout
 from tests import tiny
-from tests.engine.engines import drain, weights_of
+from tests.engine.engines import check, group, weights_of
 from tests.kernels.flash import flash
 
 
 @pytest.mark.parametrize("window", [None, 1, 20, 90])
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(4, 4, 8), (9, 3, 24), (2, 1, 128)])
-def test_paged_decoding_reads_the_prompt_and_the_response_within_the_window(
-    triton_device, window, heads, kv_heads, dim
-):
+def test_paged_decoding_reads_each_path_within_the_window(triton_device, window, heads, kv_heads, dim):
     from tailrace.kernels.paged import decode
 
     torch.manual_seed(0)
-    runs = [[(0, 70, 0), (70, 71, 70)], [(0, 70, 0), (71, 140, 70)], [(140, 143, 5), (143, 150, 8)]]
+    runs = [(0, 3, 0, -1), (3, 70, 3, 0), (70, 71, 70, 1), (71, 140, 70, 1), (140, 150, 5, -1)]
+    paths = [[0, 1, 2], [0, 1, 3], [4]]
     query, store, slots = torch.randn(3, heads, dim), torch.randn(200, 2, kv_heads, dim), torch.randperm(200)
     store[slots[150:]] = torch.nan
-    inputs = query, store, torch.tensor(runs), slots, torch.tensor([70, 138, 14])
+    inputs = query, store, torch.tensor([2, 3, 4]), torch.tensor(runs), slots, torch.tensor([70, 138, 14])
     found = decode(*(each.to(triton_device) for each in inputs), window, 0.3).cpu()
-    for own, pair, result in zip(query, runs, found, strict=True):
-        seen = torch.cat([slots[start:stop] for start, stop, _ in pair])[-(window or 999) :]
+    for own, path, result in zip(query, paths, found, strict=True):
+        seen = torch.cat([slots[slice(*runs[number][:2])] for number in path])[-(window or 999) :]
         keys, values = store[seen].permute(1, 2, 0, 3)
         expected = F.scaled_dot_product_attention(own[:, None], keys, values, scale=0.3, enable_gqa=True)
         torch.testing.assert_close(result, expected[:, 0], atol=1e-5, rtol=0)
@@ -88,15 +86,11 @@ def recordings(triton_device, monkeypatch):
 @pytest.mark.parametrize(("family", "sizes"), [("gemma3_text", 2), ("qwen3_moe", 0)])
 def test_recorded_steps_follow_the_responses_and_the_weights(recordings, tiny_model, family, sizes):
     model = load_model(tiny_model(family), torch.float32, tiny.CPU)
-    engine = Engine(model, (), Sampling(), kv_tokens=300, max_running=10, prefill_tokens=6)
+    engine = Engine(model, kv_tokens=300, max_running=10, prefill_tokens=6)
     for seed, shapes in enumerate([[(2, 7, 4), (7, 2, 6)], [(5, 2, 3)]]):
-        requests = [Request(n, tiny.tokens(length, n), *rest, str(n)) for n, (length, *rest) in enumerate(shapes)]
+        requests = [each for n, (length, *rest) in enumerate(shapes) for each in group(tiny.tokens(length), *rest, n)]
         engine.load(seed, weights_of(tiny_model(family, seed)))
-        finished, reference = drain(engine, *requests), tiny.reference(tiny_model(family, seed))
-        for request in requests:
-            for response in finished[request.id]:
-                expected = tiny.reference_logprobs(reference, request.prompt, response.tokens)
-                torch.testing.assert_close(torch.tensor(response.logprobs), expected, atol=1e-5, rtol=0)
+        check(engine, tiny.reference(tiny_model(family, seed)), requests)
     assert len(recordings) == sizes
 
 

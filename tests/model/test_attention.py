@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tailrace.engine.builtin.cache import CachedLayout
-from tailrace.engine.builtin.scheduler import Scheduler, Sequence
+from tailrace.engine.builtin.scheduler import Scheduler
 from tailrace.group import Segment
 from tailrace.model.attention import attention
 from tailrace.model.packed import PackedLayout
@@ -23,11 +23,9 @@ def rollout(window):
     """A prompt in two chunks, then decoding."""
     scheduler = Scheduler({window: 32}, max_running=1, prefill_tokens=3)
     cache = [torch.full((32, 2, 1, LENGTH), torch.nan)]
-    prompt = Sequence([1] * 6)
-    response = Sequence([], prompt)
-    scheduler.sequences += [prompt, response]
+    response, _ = (scheduler.add([1] * 6) for _ in range(2))
     for _ in range(6):
-        if not prompt.pending:
+        if not response.parent.pending:
             response.tokens.append(1)
         layout = CachedLayout(scheduler.schedule(), cache)
         yield layout.positions.tolist(), layout

@@ -169,6 +169,22 @@ def test_a_base_model_stops_at_its_templates_end_of_turn_and_the_reward_reads_it
     assert not any("<|im_end|>" in response["text"] for response in responses(run, 1))
 
 
+def test_stop_strings_end_responses_in_training_and_in_validation(run):
+    def reward(solution_str):
+        return len(solution_str)
+
+    more = ["rollout.group_size=32", "rollout.max_response_tokens=30", "train.steps=1", run.validating]
+    lines = tailrace.train(*run.words, *more, "rollout.stop=[lu, ye]", reward=reward, eval={"temperature": 1})
+    assert lines[-1]["logprob_gap"] < 1e-5
+    validated = [response for group in run.lines("samples/val-000000") for response in group["answers"]]
+    for found in (responses(run, 1), validated):
+        assert any(response["text"].endswith(("blu", "ye")) for response in found)
+        for response in found:
+            assert "blue" not in response["text"] and "yes" not in response["text"]
+            assert response["reward"] == len(response["text"])
+            assert not (response["truncated"] and response["text"].endswith(("blu", "ye")))
+
+
 def test_a_built_in_scorer_reads_only_what_the_model_said_last():
     settings, episode = load_settings("tools=a.py:f"), Episode(["<tool_call>", "I do not know."])
     response = Response(text="<tool_call> 7 I do not know.", episode=episode)

@@ -7,7 +7,8 @@ import torch
 
 from tailrace.comm import WeightPublisher, WeightReceiver
 from tailrace.config import load_settings
-from tailrace.engine.builtin.engine import Engine, Request
+from tailrace.engine.builtin.engine import Engine
+from tailrace.engine.interface import Request, complete
 from tailrace.engine.sampler import Sampling
 from tailrace.model.lora import add_adapters
 from tailrace.trainer.batches import balance, micro_batches, mini_batches
@@ -164,16 +165,13 @@ def test_with_equal_weights_the_importance_ratio_is_one(tiny_model, address, sam
     model, channel = tiny.ours(tiny_model("qwen2")), f"{sampling} {lora}"
     if lora != "lora=0":
         add_adapters(model, load_settings(lora).lora, seed=5)
-    engine = Engine(model, (), sampling, kv_tokens=500)
+    engine = Engine(model, kv_tokens=500)
     publisher, receiver = WeightPublisher(address, channel), WeightReceiver(address, channel)
     first = {name: weight.clone() for name, weight in trainer.policy.weights().items()}
     for version in (1, 2):
-        engine.add(Request(0, [1, 4, 9], 4, 20))
-        while not (finished := engine.step()):
-            pass
-        ((request, responses),) = finished
+        responses = complete(engine, [Request([1, 4, 9], 20, sampling, f"/{index}") for index in range(4)])
         assert any(token >= len(tiny.WORDS) for response in responses for token in response.tokens)
-        group = make_group(request.prompt, [a.tokens for a in responses], [a.logprobs for a in responses], REWARDS[0])
+        group = make_group([1, 4, 9], [a.tokens for a in responses], [a.logprobs for a in responses], REWARDS[0])
         metrics = trainer.step([group], 1e-2)
         assert (metrics["logprob_gap"], metrics["clip_fraction"]) == (pytest.approx(0, abs=1e-5), 0)
         publisher.publish(version, trainer.policy.weights())

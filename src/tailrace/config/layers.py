@@ -18,6 +18,7 @@ _reader = Reader(
         "distill": "teacher",
     },
     usual={"learning_rate": "train.lr", "batch_size": "train.groups_per_step", "n": "rollout.group_size"},
+    texts=["rollout.stop"],
 )
 
 

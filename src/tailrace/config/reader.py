@@ -3,7 +3,7 @@
 import difflib
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar, get_args, get_origin
 
@@ -36,10 +36,17 @@ def help_text(field: FieldInfo) -> str:
 
 class Reader(Generic[Model]):
     """`main` names the setting that a section means when it is given one plain value, as in `model=Qwen/Qwen3-8B`.
-    `usual` maps the names that other systems use to the settings that they are mistaken for."""
+    `usual` maps the names that other systems use to the settings that they are mistaken for.
+    `texts` are lists of free text, to which a word may give one item as typed, as in `rollout.stop=####`."""
 
-    def __init__(self, model: type[Model], main: Mapping[str, str] = {}, usual: Mapping[str, str] = {}) -> None:
-        self._model, self._main, self._usual = model, main, usual
+    def __init__(
+        self,
+        model: type[Model],
+        main: Mapping[str, str] = {},
+        usual: Mapping[str, str] = {},
+        texts: Collection[str] = (),
+    ) -> None:
+        self._model, self._main, self._usual, self._texts = model, main, usual, texts
         self._fields = dict(describe(model))
         self._sections = {key.partition(".")[0] for key in self._fields if "." in key}
         self._mappings = tuple(f"{key}." for key, field in self._fields.items() if "dict[" in str(field.annotation))
@@ -102,6 +109,10 @@ class Reader(Generic[Model]):
         """YAML 1.2, in which 1e-6 is a number; but a text setting gets it as typed: `007`, `Say: hi # all`."""
         takes_text = key in self._fields and self._fields[key].annotation in (str, str | None)
         if takes_text and text != "null":
+            return text
+        if key in self._texts and text not in ("", "null") and not text.startswith(("[", '"', "'")):
+            if r"\n" in text:
+                raise InputError(rf"""{key}: for a new line write {key}='["\n"]', and for a backslash '["\\"]'""")
             return text
         if text.startswith("*"):  # a pattern of files, since an alias would have nothing to refer to
             return text

@@ -49,6 +49,7 @@ Positive = Annotated[Amount, Field(gt=0)]
 Share = Annotated[Amount, Field(lt=1)]
 Location = Annotated[str, BeforeValidator(_text), Field(min_length=1)]
 Locations = Annotated[list[Location], BeforeValidator(_listed)]
+StopString = Annotated[str, Field(min_length=1, max_length=1000)]
 Fraction = Annotated[Amount, Field(le=1)]
 Code = Annotated[str | Callable[..., Any], BeforeValidator(_text)]
 
@@ -133,6 +134,8 @@ class RolloutSettings(Section):
     """Responses sampled for each prompt."""
     max_response_tokens: Count = 256
     """A response is cut off at this length. What tools return counts towards it."""
+    stop: Annotated[list[StopString], BeforeValidator(_listed)] = []
+    """Strings that end a response, or one turn of it, in validation too. The reward's text ends with the string."""
     temperature: Positive = 1.0
     """Sampling temperature. The trainer, the reference and the teachers apply it to their logits too."""
     top_k: Count | None = None

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Collection, Mapping
 from functools import cached_property
+from os.path import commonprefix
 from typing import Any
 
 from tailrace.data.layout import Message
@@ -84,8 +85,10 @@ class Template:
         lead = conversation.partition(MARK)[0].removeprefix(prompt)
         return lead if lead.isspace() and has_template(self._tokenizer, self._options) else ""
 
-    def reply(self, messages: list[Message], stop_tokens: Collection[int]) -> list[int]:
-        """What stands between the stop token of one turn of the model and its next turn.
+    def reply(self, messages: list[Message], stop_tokens: Collection[int], written: str = "") -> list[int]:
+        """Return what stands between the stop token of one turn of the model and its next turn.
+
+        If the turn ended otherwise, give no stop tokens, and as `written` what it has spelled of the template's ending.
 
         The turn itself is only a mark here. Its tokens stay as they were sampled, even where the template would
         rewrite it, as Qwen3's does with earlier thoughts.
@@ -96,6 +99,9 @@ class Template:
         _, mark, text = self._text([QUESTION, TURN, *messages]).partition(MARK)
         if not mark:
             raise ValueError("the chat template leaves out the model's earlier turns")
+        if self.spelled_end_of_turn and written.startswith(self.spelled_end_of_turn):
+            text = text.lstrip()
+            text = text.removeprefix(commonprefix([text, written]))  # noqa: RUF071
         tokens = self.encode_continuation(text)
         for place, token in enumerate(tokens):
             if token in stop_tokens:
@@ -113,6 +119,24 @@ class Template:
         ]
         return [token for token in choices if token is not None and token in stop_tokens][:1]
 
+    @cached_property
+    def spelled_end_of_turn(self) -> str:
+        """The text with which the template ends a turn of the model, if that takes several tokens, or else nothing."""
+        if end_of_turn_token(self._tokenizer, self._options) is not None:
+            return ""
+        options = self._options | {"continue_final_message": False}
+        try:
+            last, followed = (
+                chat_text(self._tokenizer, messages, options, add_generation_prompt=False).partition(MARK)[2].strip()
+                for messages in ([QUESTION, TURN], [QUESTION, TURN, QUESTION])
+            )
+        except ValueError:  # a template for single turns
+            return ""
+        # Some templates write more after the last message, such as the start of the next.
+        tag = re.match(r"<[^\s<>]+>", last)
+        ending = tag[0] if tag else last
+        return ending if followed.startswith(ending) and len(self.encode_continuation(ending)) > 1 else ""
+
     def harmless(self, text: str) -> str:
         """Text from outside stays text: a special token that it spells is broken up, so it cannot end a turn."""
         for special in self._special_tokens:
@@ -123,7 +147,8 @@ class Template:
     def _special_tokens(self) -> list[str]:
         special = [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special]
         end_of_turn = end_of_turn_token(self._tokenizer, self._options)
-        return special if end_of_turn is None else [*special, self._tokenizer.decode([end_of_turn]).strip()]
+        ending = self.spelled_end_of_turn if end_of_turn is None else self._tokenizer.decode([end_of_turn]).strip()
+        return [*special, ending] if ending else special
 
     @cached_property
     def _knows_tools(self) -> bool:

@@ -1,5 +1,6 @@
 """A tiny random model samples and trains on the device. The references are transformers and float32, on the CPU."""
 
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -10,8 +11,8 @@ from tailrace.config.settings import Settings
 from tailrace.device import CPU, choose_dtype, is_cpu, runs_triton
 from tailrace.doctor.devices import take_device
 from tailrace.doctor.examiners import Failure, Place
-from tailrace.engine.builtin.engine import Engine, Request
-from tailrace.engine.sampler import Sampling
+from tailrace.engine.builtin.engine import Engine
+from tailrace.engine.interface import Request, complete
 from tailrace.group import Group, Prompt, Response
 from tailrace.kernels import build, cpu
 from tailrace.model.network import load_model
@@ -31,6 +32,7 @@ _SHAPE = {
     "sliding_window": 16,
     "layer_types": ["sliding_attention", "full_attention"],
 }
+_GROUP_SIZE = 4
 _PROMPT_TOKENS = (5, 150)  # attention takes a mask for a short one, and the causal kernel for a long one
 _LIMITS = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 _LR = 1e-3
@@ -75,17 +77,22 @@ def _errors(plain: PreTrainedModel, folder: Path, dtype: torch.dtype, device: to
 
 
 def _sample(folder: Path, dtype: torch.dtype, device: torch.device) -> list[Group]:
-    engine, groups = Engine(load_model(folder, dtype, device), (), Sampling(), kv_tokens=1024), []
-    for index, length in enumerate(_PROMPT_TOKENS):
-        engine.add(Request(index, list(range(length)), group_size=4, max_tokens=8, seed=str(index)))
-    while engine.busy:
-        for request, responses in engine.step():
-            group = Group(Prompt(0, request.prompt), [Response(reward=index) for index in range(len(responses))])
-            root = group.add_segment(torch.tensor(request.prompt))
-            for index, response in enumerate(responses):
-                group.add_segment(torch.tensor(response.tokens), root, index)
-            group.per_token["rollout_logprobs"] = torch.cat([torch.tensor(each.logprobs) for each in responses])
-            groups.append(group)
+    engine = Engine(load_model(folder, dtype, device), kv_tokens=1024)
+    prompts = [list(range(length)) for length in _PROMPT_TOKENS]  # they begin alike, so the engine shares across them
+    requests = [
+        Request(prompt, max_tokens=8, seed=f"{number}/{index}")
+        for number, prompt in enumerate(prompts)
+        for index in range(_GROUP_SIZE)
+    ]
+    completions, groups = iter(complete(engine, requests)), []
+    for prompt in prompts:
+        responses = list(islice(completions, _GROUP_SIZE))
+        group = Group(Prompt(0, prompt), [Response(reward=index) for index in range(_GROUP_SIZE)])
+        root = group.add_segment(torch.tensor(prompt))
+        for index, response in enumerate(responses):
+            group.add_segment(torch.tensor(response.tokens), root, index)
+        group.per_token["rollout_logprobs"] = torch.cat([torch.tensor(each.logprobs) for each in responses])
+        groups.append(group)
     return groups
 
 

@@ -1,89 +1,90 @@
-"""What goes into a rollout engine and what comes out, whichever engine it is."""
+"""What goes into an engine and what comes out, whichever engine it is.
 
-from collections import deque
-from collections.abc import Callable, Collection
+An engine continues sequences of tokens. It knows nothing of groups, turns or episodes. The responses to a prompt are
+requests that happen to begin alike, and a later turn is a request that happens to begin with an earlier one.
+"""
+
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
+
+from tailrace.engine.sampler import Sampling
+from tailrace.engine.stops import StopStrings
 
 
 @dataclass(frozen=True)
 class Request:
-    id: int
-    prompt: list[int]
-    group_size: int
+    tokens: list[int]
+    """What the model is to continue."""
     max_tokens: int
+    """The most tokens to sample."""
+    sampling: Sampling = field(default_factory=Sampling)
     seed: str = ""
-    """Decides the random draws, whichever engine makes them and whatever else it is running."""
-    multi_turn: bool = False
-    """At each stop token the response then appears in the engine's `turns`, and waits for a `reply`."""
-    openings: list[list[int]] = field(default_factory=list)
-    """For each response, tokens that it is given to begin with."""
-
-    def new_responses(self) -> list["Response"]:
-        responses = [Response() for _ in range(self.group_size)]
-        for response, opening in zip(responses, self.openings, strict=False):
-            response.receive(opening)
-        return responses
-
-    def seed_of(self, index: int) -> str:
-        return f"{self.seed}/{index}"
+    """It decides the random draws, whichever engine makes them and whatever else that is running."""
+    drawn: int = 0
+    """How many of the seed's draws earlier turns have used. Each sampled token takes one."""
+    stop_tokens: Collection[int] = ()
+    stop_strings: StopStrings | None = None
+    follows: int | None = None
+    """The id of the same response's previous turn, not yet released. Only then may it begin on older weights' keys."""
 
 
 @dataclass
-class Response:
+class Completion:
+    id: int
+    """What `add` returned."""
     tokens: list[int] = field(default_factory=list)
-    """With the stop token, if one was sampled, and with any replies."""
-    loss_mask: list[bool] = field(default_factory=list)
-    """For each of them, whether the model wrote it. The next two lists cover only those."""
+    """All that were sampled, including the stop token or the token that completed a stop string."""
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
     stopped: bool = False
     """Whether it ended by itself, and not at `max_tokens`."""
-    turn_start: int = 0
-    """Where in `tokens` the model's latest turn begins."""
 
-    def write(self, token: int, logprob: float, version: int, stop_tokens: Collection[int]) -> None:
-        self.tokens.append(token)
-        self.loss_mask.append(True)
-        self.logprobs.append(logprob)
-        self.versions.append(version)
-        self.stopped = token in stop_tokens
 
-    def receive(self, tokens: list[int]) -> None:
-        self.tokens += tokens
-        self.loss_mask += [False] * len(tokens)
-        self.turn_start = len(self.tokens)
+class Progress:
+    """A request under way. Every engine records its tokens here, so they all end a sequence at the same token."""
 
-    def goes_on_after(self, reply: list[int] | None, max_tokens: int) -> bool:
-        """Takes the reply if there is one and it leaves room."""
-        self.stopped = reply is None
-        if reply is None or len(self.tokens) + len(reply) >= max_tokens:
-            return False
-        self.receive(reply)
-        return True
+    def __init__(self, id: int, request: Request) -> None:
+        self.request = request
+        self.completion = Completion(id)
+        self._scanner = request.stop_strings.scanner(request.tokens) if request.stop_strings else None
+
+    def append(self, token: int, logprob: float, version: int) -> bool:
+        """Record a sampled token, and return whether it was the last."""
+        completion = self.completion
+        completion.tokens.append(token)
+        completion.logprobs.append(logprob)
+        completion.versions.append(version)
+        if token in self.request.stop_tokens or (self._scanner and self._scanner.stops_at(token)):
+            completion.stopped = True
+        return completion.stopped or len(completion.tokens) == self.request.max_tokens
 
 
 class RolloutEngine(Protocol):
-    """For one thread, except where `prepare` says otherwise."""
+    """An engine is for one thread, except where `prepare` says otherwise."""
 
     version: int
     sampled_tokens: int
-    turns: deque[tuple[Request, int, Response]]
-    """Responses that have begun to wait for a reply, each with its place in its group."""
-
-    @property
-    def groups(self) -> int:
-        """How many groups are unfinished."""
 
     @property
     def busy(self) -> bool:
-        """Whether a step would do anything."""
+        """Whether any sequence is unfinished."""
 
-    def add(self, request: Request) -> None:
-        """A request that could never finish is an `InputError`."""
+    def add(self, request: Request) -> int:
+        """Begin a sequence, and return its id. A request that could never finish is an `InputError`."""
 
-    def reply(self, request_id: int, index: int, tokens: list[int] | None) -> None:
-        """The response goes on after these tokens, or with None it ends. If they leave it no room, it is cut off."""
+    def step(self) -> list[Completion]:
+        """Compute one batch of tokens, and return the sequences that it finished.
+
+        Each of those is held until `release`: it keeps its keys and values for a later turn, unless others need the
+        room.
+        """
+
+    def release(self, id: int) -> None:
+        """Forget a finished sequence."""
+
+    def abort(self, id: int) -> None:
+        """Forget a sequence, whether or not it has finished. No step returns it afterwards."""
 
     def prepare(self, version: int, changes: dict[str, Any]) -> Callable[[], None]:
         """Make new weights ready, from any thread and while steps go on. Call the result between two steps, and
@@ -92,5 +93,13 @@ class RolloutEngine(Protocol):
         `changes` has a `Change` for some of the trainer's parameters. It is emptied, so that their memory is free.
         """
 
-    def step(self) -> list[tuple[Request, list[Response]]]:
-        """Compute one batch of tokens, and return the groups that it finished."""
+
+def complete(engine: RolloutEngine, requests: Iterable[Request]) -> list[Completion]:
+    """Run requests to their ends on an engine that has nothing else to do, and return the results in their order."""
+    ids = [engine.add(request) for request in requests]
+    finished = {}
+    while engine.busy:
+        for completion in engine.step():
+            finished[completion.id] = completion
+            engine.release(completion.id)
+    return [finished[id] for id in ids]

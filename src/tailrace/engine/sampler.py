@@ -1,6 +1,7 @@
 """From logits to tokens."""
 
 import random
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -18,12 +19,28 @@ class Sampling:
     top_p: float = 1.0
 
 
-def draws(seed: str) -> Iterator[float]:
-    """One for each token of a response. Multiples of 2^-24, which float32 holds exactly: rounding could otherwise turn
-    a draw into 1."""
+def draws(seed: str, skipped: int = 0) -> Iterator[float]:
+    """Yield a uniform draw for each token of a response, after the first `skipped`.
+
+    They are multiples of 2^-24, which float32 holds exactly: rounding could otherwise turn a draw into 1.
+    """
     source = random.Random(seed)
+    source.getrandbits(32 * skipped)  # each draw takes one word of the generator's
     while True:
         yield source.getrandbits(24) / 2**24
+
+
+def sample_each(logits: Tensor, uniforms: Tensor, samplings: list[Sampling]) -> tuple[Tensor, Tensor]:
+    """Do as `sample` does, with settings of its own for each row. Rows with the same settings are drawn together."""
+    if samplings.count(samplings[0]) == len(samplings):
+        return sample(logits, uniforms, samplings[0])
+    alike: dict[Sampling, list[int]] = defaultdict(list)
+    for row, sampling in enumerate(samplings):
+        alike[sampling].append(row)
+    tokens, logprobs = torch.empty_like(uniforms, dtype=torch.long), torch.empty_like(uniforms)
+    for sampling, rows in alike.items():
+        tokens[rows], logprobs[rows] = sample(logits[rows], uniforms[rows], sampling)
+    return tokens, logprobs
 
 
 def sample(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""The Triton kernel for decoding: one new token of each response attends to the KV cache where it lies."""
+"""The Triton kernel for decoding: one new token of each sequence attends to the KV cache where it lies."""
 
 from typing import Any
 
@@ -12,6 +12,7 @@ def _decode(  # type: ignore[no-untyped-def]
     query,
     store,
     out,
+    leaves,
     runs,
     slots,
     positions,
@@ -24,16 +25,17 @@ def _decode(  # type: ignore[no-untyped-def]
     WIDTH: tl.constexpr,
     KEYS: tl.constexpr,
 ):
-    """One response and one KV head, with all the query heads that share it. ROWS and WIDTH pad SHARING and DIM."""
-    response, head = tl.program_id(0), tl.program_id(1)
+    """One sequence and one KV head, with all the query heads that share it. ROWS and WIDTH pad SHARING and DIM."""
+    sequence, head = tl.program_id(0), tl.program_id(1)
     rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
-    place, real = ((response * KV_HEADS + head) * SHARING + rows) * DIM + columns, (rows < SHARING) & (columns < DIM)
+    place, real = ((sequence * KV_HEADS + head) * SHARING + rows) * DIM + columns, (rows < SHARING) & (columns < DIM)
     queries = tl.load(query + place, real, other=0.0)
-    oldest = tl.load(positions + response) - window + 1
+    oldest = tl.load(positions + sequence) - window + 1
     top, mass = tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32)
     total = tl.zeros([ROWS, WIDTH], tl.float32)
-    for part in tl.static_range(2):
-        run = runs + (response * 2 + part) * 3
+    number = tl.load(leaves + sequence)
+    while number >= 0:
+        run = runs + number * 4
         start, stop = tl.load(run) + tl.maximum(oldest - tl.load(run + 2), 0), tl.load(run + 1)
         while start < stop:
             seen = start + tl.arange(0, KEYS) < stop
@@ -46,20 +48,29 @@ def _decode(  # type: ignore[no-untyped-def]
             total = total * shrink[:, None] + tl.dot(weights.to(values.dtype), values, input_precision="ieee")
             top, mass = higher, mass * shrink + tl.sum(weights, 1)
             start += KEYS
+        number = tl.load(run + 3)
     tl.store(out + place, (total / mass[:, None]).to(out.dtype.element_ty), real)
 
 
 def decode(
-    query: Tensor, store: Tensor, runs: Tensor, slots: Tensor, positions: Tensor, window: int | None, scale: float
+    query: Tensor,
+    store: Tensor,
+    leaves: Tensor,
+    runs: Tensor,
+    slots: Tensor,
+    positions: Tensor,
+    window: int | None,
+    scale: float,
 ) -> Tensor:
     """query: [N, heads, d]; store: [slots, 2, kv_heads, d] -> [N, heads, d].
 
-    runs: [N, 2, 3], for a response's prompt and then for itself: the start and stop in `slots`, and the first position.
+    runs: [R, 4], for each node of the prefix tree: its start and stop in `slots`, the position of its first key, and
+    the number of its parent's run or -1. leaves: [N], the number of each sequence's own run.
     """
     (size, heads, dim), kv_heads, out = query.shape, store.shape[2], query.new_empty(query.shape)
     rows, width = (max(16, triton.next_power_of_2(n)) for n in (heads // kv_heads, dim))  # the least that dot takes
     kernel: Any = _decode[size, kv_heads]
     shape = {"KV_HEADS": kv_heads, "SHARING": heads // kv_heads, "DIM": dim, "ROWS": rows, "WIDTH": width}
     keys = min(64, max(16, 16384 // (width * query.itemsize)))  # within any GPU's shared memory
-    kernel(query.contiguous(), store, out, runs, slots, positions, window or 2**30, scale, **shape, KEYS=keys)
+    kernel(query.contiguous(), store, out, leaves, runs, slots, positions, window or 2**30, scale, **shape, KEYS=keys)
     return out

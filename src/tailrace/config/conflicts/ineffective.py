@@ -128,6 +128,8 @@ def _distillation(settings: Settings) -> Iterator[Unused]:
     if distill.response_key is not None:
         reason = "distill.response_key takes the responses from the data"
         yield Unused("rollout", ["top_k", "top_p"], reason, choices=("distill.response_key",))
+        if not settings.data.val:
+            yield Unused("rollout", ["stop"], reason, choices=("distill.response_key",), switches=("data.val",))
 
 
 def _own_loss(settings: Settings) -> dict[str, str]:

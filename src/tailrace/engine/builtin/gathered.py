@@ -2,38 +2,38 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import groupby
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tailrace.engine.builtin.scheduler import Sequence, Window
+from tailrace.engine.builtin.prefixes import Node, Window
+from tailrace.engine.builtin.spans import Span, shared_spans
 from tailrace.model.attention import as_bias, dense_attention, in_view
 
 GATHER_TOKENS = 32768  # most keys gathered at once for decoding, padding included
 
 
-def batches(responses: list[Sequence], window: Window) -> Iterator[list[Sequence]]:
+def batches(leaves: list[Node], window: Window) -> Iterator[list[Node]]:
     start = longest = 0
-    for index, response in enumerate(responses):
-        length = len(response.slots[window])
+    for index, leaf in enumerate(leaves):
+        length = len(leaf.slots[window])
         longest = max(longest, length)
         if index > start and longest * (index + 1 - start) > GATHER_TOKENS:
-            yield responses[start:index]
+            yield leaves[start:index]
             start, longest = index, length
-    if responses:
-        yield responses[start:]
+    if leaves:
+        yield leaves[start:]
 
 
 class Chunk:
-    """Several tokens of one sequence, against its prefix and itself."""
+    """Several tokens of one node, against its ancestors and itself."""
 
-    def __init__(self, sequence: Sequence, count: int, window: Window, like: Tensor) -> None:
-        held = [s for s in (sequence.prefix, sequence) if s]
+    def __init__(self, node: Node, count: int, window: Window, like: Tensor) -> None:
+        path = node.path()
         self.size = count
-        self._slots = torch.from_numpy(np.concatenate([s.slots[window] for s in held])).to(like.device)
-        positions = torch.tensor([p for s in held for p in s.latest(len(s.slots[window]))])
+        self._slots = torch.from_numpy(np.concatenate([each.slots[window] for each in path])).to(like.device)
+        positions = torch.tensor([position for each in path for position in each.latest(len(each.slots[window]))])
         self._bias = as_bias(in_view(positions[-count:], positions, window), like.dtype, like.device)
 
     def attend(self, query: Tensor, store: Tensor, scale: float) -> Tensor:
@@ -42,50 +42,66 @@ class Chunk:
 
 
 class Decode:
-    """One token of each of many responses.
+    """One token of each of many sequences.
 
-    Attention over the prompt and over the response so far are taken apart, so that a prompt's keys are read once for
-    its whole group, and are then mixed by their shares of the softmax.
+    Attention over the leaves and over each depth of their ancestors are taken apart, so that a prompt's keys are read
+    once for its whole group. With m = log(sum(exp(scores))), two parts a and b mix as a + sigmoid(m_b - m_a) (b - a).
     """
 
-    def __init__(self, responses: list[Sequence], window: Window, store: Tensor) -> None:
-        self.size = len(responses)
-        positions = torch.tensor([response.latest(1)[0] for response in responses])
-        self._own = _Keys.of(responses, positions[:, None], window, store)
-        groups = [list(rows) for _, rows in groupby(range(self.size), lambda row: responses[row].prefix)]
-        width = max(map(len, groups))
-        grid = torch.tensor([rows + rows[:1] * (width - len(rows)) for rows in groups])
-        prompts = [prompt for rows in groups if (prompt := responses[rows[0]].prefix)]
-        self._shared = _Keys.of(prompts, positions[grid], window, store)
-        self._to_grid = grid.flatten().to(store.device)
-        cells = [g * width + column for g, rows in enumerate(groups) for column in range(len(rows))]
-        self._from_grid = torch.tensor(cells, device=store.device)
+    def __init__(self, leaves: list[Node], window: Window, store: Tensor) -> None:
+        self.size = len(leaves)
+        positions = torch.tensor([leaf.latest(1)[0] for leaf in leaves])
+        self._own = _Keys.of(leaves, positions[:, None], window, store)
+        levels = shared_spans([(leaf, 1) for leaf in leaves])
+        self._levels = [_Level(spans, positions, window, store) for spans in levels]
 
     def attend(self, query: Tensor, store: Tensor, scale: float) -> Tensor:
-        # Query heads that share a KV head go side by side: [kv_heads, responses, sharing, d].
+        # Query heads that share a KV head go side by side: [kv_heads, leaves, sharing, d].
         folded = (query.float() * scale).unflatten(1, (store.shape[2], -1)).transpose(0, 1)
-        own, own_mass = self._own.attend(folded, store)
-        shared, shared_mass = self._shared.attend(folded.index_select(1, self._to_grid), store)
-        shared, shared_mass = shared.index_select(1, self._from_grid), shared_mass.index_select(1, self._from_grid)
-        mixed = torch.lerp(own, shared, torch.sigmoid(shared_mass - own_mass))
+        mixed, mass = self._own.attend(folded, store)
+        for level in self._levels:
+            shared, shared_mass = level.attend(folded, store)
+            mixed = torch.lerp(mixed, shared, torch.sigmoid(shared_mass - mass))
+            mass = torch.logaddexp(mass, shared_mass)
         return mixed.transpose(0, 1).flatten(1, 2).to(query.dtype)
+
+
+class _Level:
+    """The ancestors at one depth. The queries are laid out in a grid, with a row for each span."""
+
+    def __init__(self, spans: list[Span], positions: Tensor, window: Window, store: Tensor) -> None:
+        width = max(len(rows) for rows, _ in spans)
+        grid = torch.tensor([[*rows, *[rows.start] * (width - len(rows))] for rows, _ in spans])
+        self._keys = _Keys.of([node for _, node in spans], positions[grid], window, store)
+        self._to_grid = grid.flatten().to(store.device)
+        cells = np.full(len(positions), -1)
+        for number, (rows, _) in enumerate(spans):
+            cells[rows.start : rows.stop] = number * width + np.arange(len(rows))
+        self._from_grid = torch.from_numpy(cells.clip(min=0)).to(store.device)
+        # A leaf that has no ancestor this deep is given some other's result, with no mass.
+        self._bias = as_bias(torch.from_numpy(cells >= 0)[:, None, None], torch.float32, store.device)
+
+    def attend(self, query: Tensor, store: Tensor) -> tuple[Tensor, Tensor]:
+        """query: [kv_heads, leaves, sharing, d] -> the result in that shape, and log(sum(exp(scores)))."""
+        result, mass = self._keys.attend(query.index_select(1, self._to_grid), store)
+        return result.index_select(1, self._from_grid), mass.index_select(1, self._from_grid) + self._bias
 
 
 @dataclass(frozen=True)
 class _Keys:
-    """The cached tokens of B sequences, padded to K each, for Q queries each."""
+    """The cached tokens of B nodes, padded to K each, for Q queries each."""
 
     rows: Tensor  # [2 * kv_heads * B * K], in the cache seen as a list of vectors
     bias: Tensor  # [B, Q, 1, K]
 
     @classmethod
-    def of(cls, sequences: list[Sequence], query_positions: Tensor, window: Window, store: Tensor) -> "_Keys":
-        held = [sequence.slots[window] for sequence in sequences]
+    def of(cls, nodes: list[Node], query_positions: Tensor, window: Window, store: Tensor) -> "_Keys":
+        held = [node.slots[window] for node in nodes]
         # Padding points at slot 0, the first to be written, and lies in the future of every query.
         slots = np.zeros((len(held), max(1, *map(len, held))), np.int64)
         positions = np.full_like(slots, 2**40)
-        for row, (sequence, own) in enumerate(zip(sequences, held, strict=True)):
-            span = sequence.latest(len(own))
+        for row, (node, own) in enumerate(zip(nodes, held, strict=True)):
+            span = node.latest(len(own))
             slots[row, : len(own)], positions[row, : len(own)] = own, np.arange(span.start, span.stop)
         visible = in_view(query_positions, torch.from_numpy(positions), window)
         vectors = 2 * store.shape[2]

@@ -1,139 +1,138 @@
-"""Which tokens the engine computes next, and in which KV slots. No tensors and no model: only counting.
-
-A slot holds one token's keys and values for all the layers that share a window, and each window has a pool of its
-own. A prompt is a sequence, and each of its responses is another that has the prompt as its prefix.
-"""
+"""Which tokens the engine computes next, and in which KV slots. No tensors and no model: only counting."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
 
-import numpy as np
-from numpy.typing import NDArray
+from tailrace.engine.builtin.prefixes import Node, PrefixTree, Sequence, Window
 
-Window = int | None
-Slots = NDArray[np.int64]
+HEADROOM = 16  # free slots for each running sequence before another node starts, so that evictions stay rare
 
-HEADROOM = 16  # free slots for each running response before another sequence starts, so that evictions stay rare
-
-
-class SlotPool:
-    """A stack of free slots. The last freed is the first reused, so memory that is not needed is never touched."""
-
-    def __init__(self, capacity: int) -> None:
-        self.capacity = self.free = capacity
-        self._stack = np.arange(capacity)[::-1].copy()
-
-    def take(self, count: int) -> Slots:
-        self.free -= count
-        return self._stack[self.free : self.free + count][::-1]
-
-    def give(self, slots: Slots) -> None:
-        self._stack[self.free : self.free + len(slots)] = slots[::-1]
-        self.free += len(slots)
-
-
-@dataclass(eq=False)
-class Sequence:
-    tokens: list[int]
-    prefix: "Sequence | None" = None
-    computed: int = 0
-    """How many of the tokens have been through the model."""
-    slots: dict[Window, Slots] = field(default_factory=dict)
-    """For each window, the slots of the latest computed tokens: all of them, or as many as can still be seen."""
-    paused: bool = False
-    """It is waiting for a reply; or, for a prompt, all its responses are. It keeps its slots until they are needed."""
-
-    @property
-    def pending(self) -> int:
-        return len(self.tokens) - self.computed
-
-    @property
-    def offset(self) -> int:
-        """The position of the first token."""
-        return len(self.prefix.tokens) if self.prefix else 0
-
-    def latest(self, count: int) -> range:
-        """The positions of the last `count` computed tokens."""
-        end = self.offset + self.computed
-        return range(end - count, end)
-
-
-Work = list[tuple[Sequence, int]]
-"""Sequences, each with the number of its tokens that are computed in this step."""
+Work = list[tuple[Node, int]]
+"""Nodes, each with the number of its tokens that are computed in this step."""
 
 
 def slots_needed(window: Window, prompt_tokens: int, response_tokens: int) -> int:
-    """The smallest pool in which one response can finish. Its last token is never computed."""
-    if window is None:
-        return prompt_tokens + response_tokens - 1
-    return max(min(prompt_tokens, window), min(prompt_tokens, window - 1) + min(response_tokens - 1, window))
+    """Return the size of the smallest pool in which one sequence can finish. Its last token is never computed."""
+    tokens = prompt_tokens + response_tokens - 1
+    return tokens if window is None else min(tokens, window)
 
 
 class Scheduler:
-    """First come, first served. When slots run out, the paused sequences and then the youngest give up their own and
-    are computed again later, so the oldest can always finish."""
+    """First come, first served. When slots run out, the finished sequences and then the youngest give up their own
+    and are computed again later, so the oldest can always finish."""
 
     def __init__(self, capacities: Mapping[Window, int], max_running: int, prefill_tokens: int) -> None:
-        self.pools = {window: SlotPool(capacity) for window, capacity in capacities.items()}
+        self.tree = PrefixTree(capacities)
         self.sequences: list[Sequence] = []
-        """Oldest first; a prompt stands before its responses."""
+        """The oldest comes first. A later turn is as old as the turn that it follows."""
         self._max_running, self._prefill_tokens = max_running, prefill_tokens
+
+    def add(self, tokens: list[int], follows: Sequence | None = None) -> Sequence:
+        sequence = Sequence(under_way=follows is not None)
+        if follows is None:
+            self.tree.insert(sequence, tokens)
+            self.sequences.append(sequence)
+        else:
+            self.tree.insert(sequence, tokens, own=follows.path())
+            self.sequences.insert(self.sequences.index(follows) + 1, sequence)
+        return sequence
+
+    def remove(self, sequence: Sequence) -> None:
+        self.tree.remove(sequence)
+        self.sequences.remove(sequence)
+
+    def outdate(self) -> None:
+        """Note that the weights have changed. What is computed now serves only the responses that are under way."""
+        for node in self.tree.nodes():
+            if node.computed:
+                node.shareable = False
+        waiting = [each for each in self.sequences if not each.under_way and each.path()[0].computed]
+        tokens = [sequence.all_tokens() for sequence in waiting]
+        for sequence in waiting:
+            self.tree.remove(sequence)
+        for sequence, own in zip(waiting, tokens, strict=True):
+            self.tree.insert(sequence, own)
 
     def schedule(self) -> Work:
         """Choose the next step's tokens and give them slots. They count as computed from here on."""
         work: Work = []
         budget, running = self._prefill_tokens, 0
         for index, sequence in enumerate(self.sequences):
+            if sequence.finished:
+                continue
             if running == self._max_running:
                 break
-            if sequence.paused:
-                continue
-            running += sequence.prefix is not None
-            decoding = sequence.prefix is not None and sequence.pending == 1
-            wanted = 1 if decoding else min(sequence.pending, budget)
-            if not wanted or (sequence.prefix and sequence.prefix.pending):
-                continue
-            if not self._make_room(index, headroom=HEADROOM * running if work else 0):
-                break
-            count = min(wanted, *(pool.free for pool in self.pools.values()))
-            for window, pool in self.pools.items():
-                held = sequence.slots.get(window, np.empty(0, np.int64))
-                sequence.slots[window] = np.concatenate([held, pool.take(count)])
-            work.append((sequence, count))
-            budget -= 0 if decoding else count
-        for sequence, count in work:
-            sequence.computed += count
+            running += 1
+            for node in _to_compute(sequence):
+                decoding = node is sequence and node.pending == 1
+                if not (decoding or budget):
+                    break
+                if not self._make_room(node, index, headroom=HEADROOM * running if work else 0):
+                    return work or self._schedule_alone(sequence)
+                count = 1 if decoding else min(node.pending, budget, *(pool.free for pool in self.tree.pools.values()))
+                self.tree.allot(node, count)
+                work.append((node, count))
+                if node.pending:
+                    budget = 0  # even if it was slots that ran out, so that no sibling schedules this node again
+                    break
+                if not decoding:
+                    budget -= count
         return work
 
     def slide(self, work: Work) -> None:
         """After a step, free the slots that have left their window."""
-        for sequence, _ in work:
-            for window, slots in sequence.slots.items():
-                if window is not None and (passed := len(slots) - (window - 1)) > 0:
-                    self.pools[window].give(slots[:passed])
-                    sequence.slots[window] = slots[passed:]
+        for node, _ in work:
+            self.tree.slide(node)
 
-    def evict(self, sequence: Sequence) -> None:
-        for window, slots in sequence.slots.items():
-            self.pools[window].give(slots)
-        sequence.slots, sequence.computed = {}, 0
+    def _make_room(self, node: Node, index: int, headroom: int) -> bool:
+        """Evict for a node of the sequence at `index`, and return whether that was enough.
 
-    def remove(self, sequence: Sequence) -> None:
-        self.evict(sequence)
-        self.sequences.remove(sequence)
-
-    def _make_room(self, index: int, headroom: int) -> bool:
-        """A sequence under way needs one slot. One that starts needs enough to get through what it has."""
-        sequence = self.sequences[index]
+        A node under way needs one slot. One that starts needs enough to get through what it has.
+        """
         victims = self._victims(index)
-        for window, pool in self.pools.items():
-            needed = 1 if sequence.computed else min(sequence.pending, window or sequence.pending) + headroom
+        for window, pool in self.tree.pools.items():
+            needed = 1 if node.computed else min(node.pending, window or node.pending) + headroom
             while pool.free < needed:
                 if (victim := next(victims, None)) is None:
                     return False
-                self.evict(victim)
+                self.tree.evict(victim)
         return True
 
-    def _victims(self, index: int) -> Iterator[Sequence]:
-        yield from (sequence for sequence in reversed(self.sequences) if sequence.paused)
-        yield from reversed(self.sequences[index + 1 :])
+    def _victims(self, index: int) -> Iterator[Node]:
+        """Yield the nodes that no unfinished sequence up to `index` needs, each after all that is below it."""
+        older, younger = self.sequences[: index + 1], self.sequences[index + 1 :]
+        needed = {node for sequence in older if not sequence.finished for node in sequence.path()}
+        held = [sequence for sequence in self.sequences if sequence.finished]
+        for sequence in [*reversed(held), *reversed(younger)]:
+            for node in reversed(sequence.path()):
+                if node in needed or any(child.computed for child in node.children):
+                    break
+                if node.computed:
+                    yield node
+
+    def _schedule_alone(self, oldest: Sequence) -> Work:
+        """Start the oldest sequence again as a single node, since its path by itself has filled a windowed pool.
+
+        Each node keeps a window of slots for the branches at its end, so a path may need several. One node needs one.
+        """
+        if oldest.parent is None:
+            raise RuntimeError("the KV pool is too small for one sequence")
+        tokens = oldest.all_tokens()
+        self.tree.remove(oldest)
+        self.tree.insert_alone(oldest, tokens)
+        return self.schedule()
+
+
+def _to_compute(sequence: Sequence) -> list[Node]:
+    """Return the nodes of its path that have pending tokens. While it decodes that is the leaf, and takes no walk."""
+    if sequence.computed:
+        return [sequence]
+    return [node for node in sequence.path() if node.pending]
+
+
+def next_token_for(node: Node) -> list[Sequence]:
+    """Return the sequences whose next token a node's latest hidden state predicts: itself, or those that end in it."""
+    if node.pending:
+        return []
+    if isinstance(node, Sequence):
+        return [node]
+    return [child for child in node.children if isinstance(child, Sequence) and not (child.tokens or child.finished)]

@@ -1,4 +1,4 @@
-"""Groups and turns as vLLM's requests.
+"""Sequences as vLLM's requests. Its own prefix cache finds what they share.
 
 vLLM's scheduler runs in this process and computes only within `step`. So nothing is in flight when weights change, and
 the version of each token is known, not inferred.
@@ -8,8 +8,7 @@ import dataclasses
 import difflib
 import math
 import tempfile
-from collections import deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -17,9 +16,8 @@ from typing import Any
 import torch
 
 from tailrace.config.settings import Settings
-from tailrace.engine.interface import Request, Response
+from tailrace.engine.interface import Completion, Progress, Request, complete
 from tailrace.engine.memory import context_tokens
-from tailrace.engine.sampler import Sampling
 from tailrace.engine.vllm.options import engine_arguments, set_environment
 from tailrace.engine.vllm.sweeper import Sweeper
 from tailrace.engine.vllm.weights import CpuWeights
@@ -29,30 +27,13 @@ _CHECKED_TOKENS = 8
 _TOLERANCES = {torch.float32: 0.02, torch.bfloat16: 0.5}  # far above rounding, and below what a wrong layout gives
 
 
-@dataclasses.dataclass
-class _Group:
-    request: Request
-    responses: list[Response]
-    unfinished: int
-
-
 class VllmEngine:
-    def __init__(
-        self,
-        folder: Path,
-        stop_tokens: Collection[int],
-        sampling: Sampling,
-        settings: Settings,
-        *,
-        dtype: torch.dtype,
-        kv_bytes: int,
-    ) -> None:
-        self._stop_tokens, self._sampling, self._context = stop_tokens, sampling, context_tokens(settings)
-        self._groups: dict[int, _Group] = {}
-        self._running: dict[str, tuple[_Group, int]] = {}  # by vLLM's name for the turn
-        self._finished: list[_Group] = []
-        self._names = map(str, count())
-        self.turns: deque[tuple[Request, int, Response]] = deque()
+    """`RolloutEngine` says what its methods do."""
+
+    def __init__(self, folder: Path, settings: Settings, *, dtype: torch.dtype, kv_bytes: int) -> None:
+        self._context = context_tokens(settings)
+        self._ids = count()
+        self._unfinished: dict[str, Progress] = {}  # by vLLM's name for the request, which is its id as text
         self.version = self.sampled_tokens = 0
         self._weights, self._sweeper = CpuWeights(folder, dtype, settings.lora), Sweeper()
         arguments = engine_arguments(folder, settings, dtype, kv_bytes, tied=self._weights.tied)
@@ -66,29 +47,49 @@ class VllmEngine:
             raise
 
     @property
-    def groups(self) -> int:
-        return len(self._groups)
-
-    @property
     def busy(self) -> bool:
-        return bool(self._running or self._finished)
+        return bool(self._unfinished)
 
-    def add(self, request: Request) -> None:
-        if (needed := len(request.prompt) + request.max_tokens) > self._context:
+    def add(self, request: Request) -> int:
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        if (needed := len(request.tokens) + request.max_tokens) > self._context:
             raise InputError(
-                f"a prompt of {len(request.prompt)} tokens with an answer of {request.max_tokens} needs {needed} "
+                f"a prompt of {len(request.tokens)} tokens with an answer of {request.max_tokens} needs {needed} "
                 f"positions, and vLLM has {self._context}: raise data.max_prompt_tokens"
             )
-        group = self._groups[request.id] = _Group(request, request.new_responses(), request.group_size)
-        for index in range(request.group_size):
-            self._begin_turn(group, index)
+        params = SamplingParams(
+            temperature=0,  # the logits processor leaves it one token to take
+            extra_args={"sampling": dataclasses.asdict(request.sampling), "seed": request.seed, "drawn": request.drawn},
+            logprobs=0,
+            max_tokens=request.max_tokens,
+            stop_token_ids=list(request.stop_tokens),
+            ignore_eos=True,
+            detokenize=False,
+            output_kind=RequestOutputKind.DELTA,
+        )
+        id = next(self._ids)
+        self._vllm.add_request(str(id), {"type": "token", "prompt_token_ids": request.tokens}, params)
+        self._unfinished[str(id)] = Progress(id, request)
+        return id
 
-    def reply(self, request_id: int, index: int, tokens: list[int] | None) -> None:
-        group = self._groups[request_id]
-        if group.responses[index].goes_on_after(tokens, group.request.max_tokens):
-            self._begin_turn(group, index)
-        else:
-            self._end(group)
+    def step(self) -> list[Completion]:
+        finished = []
+        for output in self._vllm.step() if self._unfinished else ():
+            progress = self._unfinished[output.request_id]
+            for token, logprob in self._read(output):
+                self.sampled_tokens += 1
+                if progress.append(token, logprob, self.version):
+                    self.abort(progress.completion.id)  # vLLM has no tokenizer, so it would go on past a stop string
+                    finished.append(progress.completion)
+        return finished
+
+    def release(self, id: int) -> None:
+        """There is nothing to do: vLLM keeps a finished request's blocks in its prefix cache until it needs them."""
+
+    def abort(self, id: int) -> None:
+        if self._unfinished.pop(str(id), None):
+            self._vllm.abort_request([str(id)])  # which ignores a request that it has finished itself
 
     def prepare(self, version: int, changes: dict[str, Any]) -> Callable[[], None]:
         """Responses under way go on, once the new weights have computed their keys and values again."""
@@ -100,57 +101,11 @@ class VllmEngine:
 
         return swap
 
-    def step(self) -> list[tuple[Request, list[Response]]]:
-        for output in self._vllm.step() if self._running else ():
-            self._take(output)
-        finished, self._finished = self._finished, []
-        for group in finished:
-            del self._groups[group.request.id]
-        return [(group.request, group.responses) for group in finished]
-
     def close(self) -> None:
         """A worker has no need of this: all goes with its process."""
         self._vllm.engine_core.shutdown()
         self._weights.close()
         self._sweeper.close()
-
-    def _begin_turn(self, group: _Group, index: int) -> None:
-        request, response = group.request, group.responses[index]
-        room = request.max_tokens - len(response.tokens)
-        tokens, seed = request.prompt + response.tokens, request.seed_of(index)
-        name = self._submit(tokens, room, self._sampling, self._stop_tokens, seed, drawn=len(response.logprobs))
-        self._running[name] = group, index
-
-    def _submit(
-        self, tokens: list[int], room: int, sampling: Sampling, stops: Collection[int], seed: str = "", drawn: int = 0
-    ) -> str:
-        from vllm.sampling_params import RequestOutputKind, SamplingParams
-
-        params = SamplingParams(
-            temperature=0,  # the logits processor leaves it one token to take
-            extra_args={"sampling": dataclasses.asdict(sampling), "seed": seed, "drawn": drawn},
-            logprobs=0,
-            max_tokens=room,
-            stop_token_ids=list(stops),
-            ignore_eos=True,
-            detokenize=False,
-            output_kind=RequestOutputKind.DELTA,
-        )
-        self._vllm.add_request(name := next(self._names), {"type": "token", "prompt_token_ids": tokens}, params)
-        return name
-
-    def _take(self, output: Any) -> None:
-        group, index = self._running[output.request_id]
-        response = group.responses[index]
-        for token, logprob in self._read(output):
-            response.write(token, logprob, self.version, self._stop_tokens)
-            self.sampled_tokens += 1
-        if output.finished:
-            del self._running[output.request_id]
-            if response.stopped and group.request.multi_turn:
-                self.turns.append((group.request, index, response))
-            else:
-                self._end(group)
 
     def _read(self, output: Any) -> Iterator[tuple[int, float]]:
         (new,) = output.outputs
@@ -161,11 +116,6 @@ class VllmEngine:
                 raise Diverged(f"the weights of version {self.version} give NaN logits")
             yield token, logprob
 
-    def _end(self, group: _Group) -> None:
-        group.unfinished -= 1
-        if not group.unfinished:
-            self._finished.append(group)
-
     def _reload(self) -> None:
         self._vllm.collective_rpc("load_shared_weights", args=(self._weights.path, self._weights.places))
         if not self._vllm.reset_prefix_cache(reset_running_requests=True):
@@ -173,13 +123,11 @@ class VllmEngine:
 
     def _check_agreement(self) -> None:
         """Platforms differ in how they reload weights and sample, and one that did either wrongly would not say so."""
-        prompt, tokens, logprobs = [0], list[int](), list[float]()
-        self._submit(prompt, min(_CHECKED_TOKENS, self._context - 1), Sampling(), ())
-        while self._vllm.has_unfinished_requests():
-            for token, logprob in (pair for output in self._vllm.step() for pair in self._read(output)):
-                tokens.append(token)
-                logprobs.append(logprob)
-        gap = float((self._weights.logprobs(prompt + tokens) - torch.tensor(logprobs)).abs().mean())
+        request = Request([0], min(_CHECKED_TOKENS, self._context - 1))
+        (sampled,) = complete(self, [request])
+        self.sampled_tokens = 0
+        expected = self._weights.logprobs(request.tokens + sampled.tokens)
+        gap = float((expected - torch.tensor(sampled.logprobs)).abs().mean())
         if gap > _TOLERANCES[self._weights.dtype]:
             raise RunError(
                 f"vLLM's log-probabilities differ from those of transformers by {gap:.2g} a token: this build does not "

@@ -1,6 +1,5 @@
 """What vLLM is told to import into each of its workers: a logits processor and a worker extension."""
 
-from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
@@ -11,7 +10,7 @@ from vllm.config import set_current_vllm_config
 from vllm.distributed import get_tp_group
 from vllm.v1.sample.logits_processor import BatchUpdate, LogitsProcessor, process_dict_updates
 
-from tailrace.engine.sampler import Sampling, draws, sample
+from tailrace.engine.sampler import Sampling, draws, sample_each
 from tailrace.engine.vllm.sweeper import mark_shared_memory
 from tailrace.engine.vllm.weights import Place, read_shared
 
@@ -26,30 +25,30 @@ class Sampler(LogitsProcessor):  # type: ignore[misc]
     """
 
     def __init__(self, vllm_config: Any, device: torch.device, is_pin_memory: bool) -> None:
-        self._turns: dict[int, _Turn] = {}  # by row
+        self._rows: dict[int, _Row] = {}
 
     def is_argmax_invariant(self) -> bool:
         return False
 
     def update_state(self, batch_update: BatchUpdate | None) -> None:
-        process_dict_updates(self._turns, batch_update, lambda params, _, written: _Turn(params, written))
+        process_dict_updates(self._rows, batch_update, lambda params, _, written: _Row(params, written))
 
     def apply(self, logits: Tensor) -> Tensor:
-        if not self._turns:  # vLLM is warming up
+        if not self._rows:  # vLLM is warming up
             return logits
-        turns = [self._turns[row] for row in range(len(logits))]
-        uniforms = torch.tensor([turn.draw() for turn in turns], device=logits.device)
-        tokens, logprobs = sample(logits, uniforms, turns[0].sampling)  # an engine has one way of sampling
+        rows = [self._rows[index] for index in range(len(logits))]
+        uniforms = torch.tensor([row.draw() for row in rows], device=logits.device)
+        tokens, logprobs = sample_each(logits, uniforms, [row.sampling for row in rows])
         for drawn in (tokens, logprobs):  # every rank goes on from its own token, and their rounding may differ
             get_tp_group().broadcast(drawn)
         return logits.fill_(-torch.inf).scatter_(1, tokens[:, None], logprobs[:, None])
 
 
-class _Turn:
+class _Row:
     def __init__(self, params: SamplingParams, written: list[int]) -> None:
         """vLLM adds to `written`."""
         self.sampling = Sampling(**params.extra_args["sampling"])
-        self._source: Iterator[float] = islice(draws(params.extra_args["seed"]), params.extra_args["drawn"], None)
+        self._source = draws(params.extra_args["seed"], params.extra_args["drawn"])
         self._written, self._drawn = written, list[float]()
 
     def draw(self) -> float:

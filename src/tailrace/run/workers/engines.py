@@ -4,17 +4,14 @@ import logging
 import multiprocessing
 import os
 import threading
-from collections.abc import Collection
 from multiprocessing.connection import wait
 
 from transformers import PreTrainedModel
 
-from tailrace.config.settings import EvalSettings, RolloutSettings
 from tailrace.device import is_cpu, spare_memory
 from tailrace.engine import memory
 from tailrace.engine.builtin.engine import Engine
 from tailrace.engine.interface import RolloutEngine
-from tailrace.engine.sampler import Sampling
 from tailrace.engine.vllm.engine import VllmEngine
 from tailrace.model.lora import add_adapters
 from tailrace.model.network import meta_model
@@ -24,15 +21,14 @@ from tailrace.run.workers.models import load_for, take_device
 log = logging.getLogger(__name__)
 
 
-def start_engine(plan: Plan, how: RolloutSettings | EvalSettings, stop_tokens: Collection[int]) -> RolloutEngine:
+def start_engine(plan: Plan, group_size: int) -> RolloutEngine:
     settings, rollout = plan.settings, plan.settings.rollout
-    sampling = Sampling(how.temperature, how.top_k, how.top_p)
     repeatable = settings.max_staleness == 0  # the pool's size decides the batches, and so the rounding
     if rollout.engine == "vllm":
         device, dtype = take_device(plan)
         spare = spare_memory(device, plan.sharers, repeatable=repeatable)
         kv_bytes = memory.vllm_kv_bytes(meta_model(plan.model_folder).to(dtype), settings, spare, is_cpu(device))
-        engine = VllmEngine(plan.model_folder, stop_tokens, sampling, settings, dtype=dtype, kv_bytes=kv_bytes)
+        engine = VllmEngine(plan.model_folder, settings, dtype=dtype, kv_bytes=kv_bytes)
         plan.check_models()  # the files may have changed while they were read
         if rollout.tensor_parallel > 1:
             threading.Thread(target=_end_with_any_rank, daemon=True).start()
@@ -41,9 +37,7 @@ def start_engine(plan: Plan, how: RolloutSettings | EvalSettings, stop_tokens: C
     spare = spare_memory(model.device, plan.sharers, repeatable=repeatable)
     return Engine(
         model,
-        stop_tokens,
-        sampling,
-        kv_tokens=memory.builtin_kv_tokens(model, settings, how.group_size, spare, is_cpu(model.device)),
+        kv_tokens=memory.builtin_kv_tokens(model, settings, group_size, spare, is_cpu(model.device)),
         max_running=rollout.max_running,
         prefill_tokens=rollout.prefill_tokens,
     )

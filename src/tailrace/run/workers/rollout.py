@@ -8,30 +8,38 @@ from itertools import count
 from queue import SimpleQueue
 
 from tailrace.engine.interface import RolloutEngine
+from tailrace.group import Group
 from tailrace.model.files import weight_files
+from tailrace.rollout.dataset import DatasetSource
+from tailrace.rollout.driver import Driver, Event, rollout_without_engine
+from tailrace.rollout.text import fill_in_text
 from tailrace.run.messages import DRAINED
 from tailrace.run.plan import Plan
 from tailrace.run.rows import Job, Row, connect, route, to_fields
 from tailrace.run.stages import roles
-from tailrace.run.workers import given, watchdog
-from tailrace.run.workers.generation import Generated, Generation
+from tailrace.run.workers import watchdog
 from tailrace.run.workers.leases import Leases
 from tailrace.run.workers.link import Link
-from tailrace.run.workers.replies import Event
+from tailrace.run.workers.sources import open_chat, start_driver
 from tailrace.run.workers.weight_receiver import Receiver
 from tailrace.system.resources import release_freed_memory
 
 _SLOWEST_SYNC = 100e6  # bytes a second
 
-_Finished = tuple[Row, Job, Generated]
-
 
 def work(plan: Plan, rank: int, link: Link) -> None:
-    if (settings := plan.settings).distill.response_key is not None:
-        return given.work(plan, rank, link)
+    if roles(plan.settings)[plan.role].has_engine:
+        _generate(plan, link)
+    else:
+        _read_from_data(plan, link)
+
+
+def _generate(plan: Plan, link: Link) -> None:
+    settings = plan.settings
     events: SimpleQueue[list[Row] | Event] = SimpleQueue()  # new rows, new weights to swap in, or a tool's result
-    generation = Generation[tuple[Row, Job]](plan, settings.rollout, events.put)
-    engine, receiver = generation.engine, Receiver(plan)
+    chat = open_chat(plan, settings.rollout.stop)
+    driver: Driver[tuple[Row, Job]] = start_driver(plan, settings.rollout, chat, events.put)
+    engine, receiver = driver.engine, Receiver(plan)
     sync_s = sum(file.stat().st_size for file in weight_files(plan.model_folder)) / _SLOWEST_SYNC
 
     def take(swap: Event) -> None:
@@ -47,29 +55,30 @@ def work(plan: Plan, rank: int, link: Link) -> None:
     def hand_in() -> None:
         """In a thread, since decoding a group's text and storing it would hold up the engine."""
         while True:
-            row, job, generated = finished.get()
+            (row, job), group = finished.get()
             with watchdog.watched():
-                leases.finish(row, to_fields(generated.group) | route(settings, job))
+                fill_in_text(group, chat)
+                leases.finish(row, to_fields(group) | route(settings, job))
             if link.draining:
                 wake()
 
-    link.on_stop, link.on_drain = generation.close, wake
+    link.on_stop, link.on_drain = driver.close, wake
     following = receiver, engine, lambda swap: events.put(partial(take, swap)), link.use_granted_cores, sync_s
     threading.Thread(target=follow_weights, args=following, daemon=True).start()
     leases = Leases(connect(plan.queue_address), plan.role, roles(settings)[plan.role].needs, link.name)
     leases.deliver_to(events.put, rows_at_once, settings.max_staleness + 1)
-    finished: SimpleQueue[_Finished] = SimpleQueue()
+    finished: SimpleQueue[tuple[tuple[Row, Job], Group]] = SimpleQueue()
     threading.Thread(target=hand_in, daemon=True).start()
     early: list[tuple[Row, Job]] = []  # these need weights that are still on their way
     link.version = engine.version
 
     while True:
-        while not generation.busy or not events.empty():
+        while not driver.busy or not events.empty():
             if events.empty() and link.draining and not leases.held:
                 link.doing("idle", DRAINED)
             elif events.empty():
                 wanted = f"version {early[0][1].min_version}" if early else "prompts"
-                link.doing("idle", f"waiting for {'tools' if generation.unfinished else wanted}")
+                link.doing("idle", f"waiting for {'tools' if driver.unfinished else wanted}")
             if isinstance(event := link.take(events), list):
                 early += [(row, row.job()) for row in event]
             else:
@@ -77,14 +86,32 @@ def work(plan: Plan, rank: int, link: Link) -> None:
                 link.version = engine.version
             for row, job in [(row, job) for row, job in early if job.min_version <= engine.version]:
                 early.remove((row, job))
-                generation.add((row, job), job.prompt, job.seed)
+                driver.add((row, job), job.prompt, job.seed)
 
         link.doing("generating", "generating")
         link.use_granted_cores()
-        for (row, job), generated in generation.step():
-            finished.put((row, job, generated))
+        for each in driver.step():
+            finished.put(each)
         link.progress = engine.sampled_tokens
         watchdog.tick()  # a step that only reads prompts samples no token
+
+
+def _read_from_data(plan: Plan, link: Link) -> None:
+    """Make groups from the responses that the data gives, with no model and no weights."""
+    settings, chat = plan.settings, open_chat(plan, stop_strings=())
+    source = DatasetSource(chat, settings.rollout.max_response_tokens)
+    arrivals: SimpleQueue[list[Row]] = SimpleQueue()
+    link.on_drain = lambda: arrivals.put([])
+    leases = Leases(connect(plan.queue_address), plan.role, roles(settings)[plan.role].needs, link.name)
+    leases.deliver_to(arrivals.put, lambda: 0 if link.draining else 1, batches=1)
+    while True:
+        link.doing("idle", DRAINED if link.draining and not leases.held else "waiting for prompts")
+        for row in link.take(arrivals):
+            job = row.job()
+            group = rollout_without_engine(source, job.prompt, job.seed, job.min_version)
+            fill_in_text(group, chat)
+            leases.finish(row, to_fields(group) | route(settings, job))
+            link.progress += sum(response.length for response in group.responses)
 
 
 def follow_weights(

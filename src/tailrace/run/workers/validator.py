@@ -12,14 +12,16 @@ from tailrace.engine.builtin.engine import Engine
 from tailrace.group import Group, Prompt
 from tailrace.model.weights import prepare_swap
 from tailrace.observe.metrics import validation_metrics
+from tailrace.rollout.driver import Driver, Event
+from tailrace.rollout.text import fill_in_text
 from tailrace.run.messages import Validate, Validated
 from tailrace.run.plan import Plan
+from tailrace.run.workers import watchdog
 from tailrace.run.workers.engines import load_policy
-from tailrace.run.workers.generation import Generated, Generation
 from tailrace.run.workers.link import Link
 from tailrace.run.workers.models import load_frozen
-from tailrace.run.workers.replies import Event
 from tailrace.run.workers.scoring import Scoring, fill_in
+from tailrace.run.workers.sources import open_chat, start_driver
 from tailrace.rundir.samples import Sample
 from tailrace.trainer.frozen import FrozenModel
 
@@ -30,9 +32,10 @@ def work(plan: Plan, rank: int, link: Link) -> None:
     teachers = [load_frozen(plan, folder) for folder in plan.teachers]
     # vLLM gives no whole distributions, so beside it the divergence needs a student of its own.
     apart = load_policy(plan) if teachers and settings.rollout.engine == "vllm" else None
-    generation = Generation[int](plan, settings.eval, events.put)  # last, as its KV pool takes what memory is left
-    link.on_stop = generation.close
-    student = generation.engine.model if isinstance(generation.engine, Engine) else apart
+    chat = open_chat(plan, settings.rollout.stop)
+    driver = start_driver(plan, settings.eval, chat, events.put)  # last, as its KV pool takes what memory is left
+    link.on_stop = driver.close
+    student = driver.engine.model if isinstance(driver.engine, Engine) else apart
     for teacher in teachers:
         link.follow_layers(teacher.model.model.layers)
     scoring = Scoring(settings)
@@ -43,11 +46,14 @@ def work(plan: Plan, rank: int, link: Link) -> None:
         assert isinstance(command, Validate)
         link.doing("generating", f"validating version {command.version}")
         if command.file:
-            generation.engine.prepare(command.version, load_file(command.file))()
+            driver.engine.prepare(command.version, load_file(command.file))()
             if apart:
                 prepare_swap(apart, {**load_file(command.file)})()
         link.version = command.version
-        groups = _generate(generation, prompts, settings, events, link)
+        groups = _generate(driver, prompts, settings, events, link)
+        for group in groups:
+            fill_in_text(group, chat)
+            watchdog.tick()
         link.doing("scoring", f"scoring the responses of version {command.version}")
         # All at once: a pool that saw only the first response, and failed on it, would call the function broken.
         for group, futures in [(group, scoring.submit(group)) for group in groups]:
@@ -63,22 +69,22 @@ def work(plan: Plan, rank: int, link: Link) -> None:
 
 
 def _generate(
-    generation: Generation[int], prompts: list[Prompt], settings: Settings, events: SimpleQueue[Event], link: Link
+    driver: Driver[int], prompts: list[Prompt], settings: Settings, events: SimpleQueue[Event], link: Link
 ) -> list[Group]:
     """Every version gets the same random draws, so that a change in the score is a change in the model."""
-    groups: dict[int, Generated] = {}
+    groups: dict[int, Group] = {}
     waiting = deque(enumerate(prompts))
     window = math.ceil(4 * settings.rollout.max_running / settings.eval.group_size)  # each may hold an environment
-    while waiting or generation.unfinished:
-        while waiting and len(generation.unfinished) < window:
+    while waiting or driver.unfinished:
+        while waiting and driver.unfinished < window:
             index, prompt = waiting.popleft()
-            generation.add(index, prompt, f"{settings.seed}/val/{prompt.row}")
-        while not generation.busy or not events.empty():
+            driver.add(index, prompt, f"{settings.seed}/val/{prompt.row}")
+        while not driver.busy or not events.empty():
             link.take(events)()
         link.use_granted_cores()
-        groups.update(generation.step())
+        groups.update(driver.step())
         link.progress += 1
-    return [groups[index].group for index in range(len(prompts))]
+    return [groups[index] for index in range(len(prompts))]
 
 
 def _divergence(

@@ -2,10 +2,11 @@
 
 import pytest
 
-from tailrace.data.decoder import Decoder
 from tailrace.data.template import Template
 from tailrace.group import Prompt
-from tailrace.run.workers.given import GivenResponses
+from tailrace.rollout.chat import Chat
+from tailrace.rollout.dataset import DatasetSource
+from tailrace.rollout.driver import rollout_without_engine
 from tests import tiny
 
 STOPS = {0, 2}
@@ -17,15 +18,17 @@ def given(text, *later, tokenizer=None, max_tokens=99, **options):
     tokenizer = tokenizer or tiny.byte_tokenizer()
     template, messages = Template(tokenizer, None, options), [QUESTION, *later]
     prompt = Prompt(0, template.render(messages, None), "", "default", None, {}, messages, responses=[text])
-    (response,) = GivenResponses(template, Decoder(tokenizer, STOPS), STOPS, max_tokens).group(prompt, 0).responses
-    return tokenizer.decode(prompt.tokens + response.tokens), response
+    group = rollout_without_engine(DatasetSource(Chat(tokenizer, template, STOPS), max_tokens), prompt, "", 3)
+    (response,) = group.responses
+    assert response.versions == [(3, response.length)] and group.loss_lengths() == [response.length]
+    return tokenizer.decode([token for segment in group.segments for token in segment.tokens.tolist()]), response
 
 
 @pytest.mark.parametrize("kind", ["byte-level", "sentencepiece"])
 @pytest.mark.parametrize("text", ["It is 4.", "It is 4.<|im_end|>", "It is 4.<|endoftext|>"])
 def test_a_response_follows_the_prompt_as_written_and_ends_as_the_template_ends_it(kind, text):
     whole, response = given(text, tokenizer=tiny.byte_tokenizer(kind))
-    assert whole.endswith("assistant\nIt is 4.<|im_end|>") and response.stopped
+    assert whole.endswith("assistant\nIt is 4.<|im_end|>") and not response.truncated
 
 
 def test_the_space_that_a_template_puts_before_a_response_is_kept():
@@ -49,5 +52,5 @@ def test_a_huge_response_is_cut_without_being_tokenised_whole(monkeypatch):
     lengths, encode = [], Template.encode
     monkeypatch.setattr(Template, "encode", lambda self, text: lengths.append(len(text)) or encode(self, text))
     whole, response = given("word " * 10**6, max_tokens=12)
-    assert whole.endswith("assistant\nword word wo") and not response.stopped
+    assert whole.endswith("assistant\nword word wo") and response.truncated
     assert max(lengths) < 10_000

@@ -7,26 +7,39 @@ from os.path import commonprefix
 import pytest
 
 from tailrace.data.decoder import Decoder
-from tailrace.engine.interface import Response
+from tailrace.data.template import Template
 from tailrace.group import Prompt
-from tailrace.run.workers.generated import Generated
+from tailrace.rollout.chat import Chat
+from tailrace.rollout.text import fill_in_text
+from tailrace.rollout.trajectory import Trajectory, as_group
 from tests import tiny
 
 STOPS = {0, 2}
 KINDS = ["byte-level", "sentencepiece"]
 
 
-def group(decode, tokens, versions, prompt=(9,), **more):
+def response(tokenizer, tokens, versions, prompt=(9,), prefill="", stop=()):
     """A token whose version is None is a tool's."""
     own = [version for version in versions if version is not None]
-    response = Response(tokens, [version is not None for version in versions], [0.0] * len(own), own, stopped=True)
-    return Generated(Prompt(0, list(prompt), "", "default", None, {}), list(prompt), [response], decode, **more)
+    trajectory = Trajectory(None, tokens, [version is not None for version in versions], [0.0] * len(own), own)
+    messages = [{"role": "assistant", "content": prefill}]
+    group = as_group(Prompt(0, list(prompt), messages=messages), list(prompt), [trajectory])
+    fill_in_text(group, Chat(tokenizer, Template(tokenizer, None, {"continue_final_message": True}), STOPS, stop))
+    return group.responses[0]
+
+
+def test_the_text_ends_with_the_stop_string_and_the_loss_has_its_whole_token():
+    tokenizer = tiny.byte_tokenizer()
+    tokenizer.add_tokens(["> and more"])
+    shown = response(tokenizer, tokenizer.encode("</a>7</a> and more"), [None] * 4 + [1] * 4 + [2], stop=["</a>"])
+    assert (shown.text, shown.spans) == ("</a>7</a>", [(None, 4), (1, 4), (2, 1)])
+    assert (shown.length, shown.versions) == (9, [(1, 4), (2, 1)])
 
 
 def test_each_character_has_the_version_that_completed_it():
     tokenizer = tiny.byte_tokenizer()
     tokens, versions = [*tokenizer.encode("aé[t]€"), 0], [1, 1, 2, None, None, None, 2, 3, 3, 4]
-    (shown,) = group(Decoder(tokenizer, STOPS), tokens, versions).group.responses
+    shown = response(tokenizer, tokens, versions)
     assert (shown.text, shown.spans) == ("aé[t]€", [(1, 1), (2, 1), (None, 3), (3, 1)])
     assert shown.versions == [(1, 2), (2, 2), (3, 2), (4, 1)]
 
@@ -48,26 +61,19 @@ def test_offsets_are_those_of_decoding_each_prefix(kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_spans_of_any_tokens_cover_the_text(kind):
     tokenizer, draw = tiny.byte_tokenizer(kind), random.Random(0)
-    decode = Decoder(tokenizer, STOPS)
     for _ in range(200):
         tokens = draw.choices(range(len(tokenizer) + 20), k=30)
-        (shown,) = group(decode, tokens, sorted(draw.choices(range(9), k=30))).group.responses
+        shown = response(tokenizer, tokens, sorted(draw.choices(range(9), k=30)), stop=["a"])
         assert sum(length for _, length in shown.spans) == len(shown.text)
 
 
-def test_a_response_of_many_turns_is_decoded_when_asked_for_and_in_linear_time():
-    decoded = []
-
-    class Counting(Decoder):
-        def __call__(self, tokens):
-            decoded.append(len(tokens))
-            return super().__call__(tokens)
-
+def test_a_response_of_many_turns_is_decoded_in_linear_time(monkeypatch):
+    decoded, decode = [], Decoder.__call__
+    monkeypatch.setattr(Decoder, "__call__", lambda self, tokens: decoded.append(len(tokens)) or decode(self, tokens))
     tokenizer = tiny.byte_tokenizer()
     tokens = tokenizer.encode("é€ text" * 3200)
-    generated = group(Counting(tokenizer, STOPS), tokens, ([1] * 320 + [None] * 320) * 50)
-    assert len(tokens) == 32_000 and not decoded
-    assert generated.group.responses[0].spans == [(1, 224), (None, 224)] * 50
+    assert len(tokens) == 32_000
+    assert response(tokenizer, tokens, ([None] * 320 + [1] * 320) * 50).spans == [(None, 224), (1, 224)] * 50
     assert sum(decoded) <= 4 * len(tokens)
 
 
@@ -88,8 +94,7 @@ def test_only_stop_and_padding_tokens_are_left_out():
 )
 def test_a_sample_says_whether_the_prompt_opened_the_thoughts(prompt, prefill, thinking):
     tokenizer = tiny.byte_tokenizer()
-    generated = group(Decoder(tokenizer, STOPS), [9], [0], tokenizer.encode(prompt), prefill=prefill)
-    assert generated.group.responses[0].starts_in_thoughts == thinking
+    assert response(tokenizer, [9], [0], tokenizer.encode(prompt), prefill).starts_in_thoughts == thinking
 
 
 def test_one_thread_decodes_while_another_encodes():

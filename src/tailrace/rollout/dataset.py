@@ -1,0 +1,59 @@
+"""The source for responses that the data gives. It needs no engine, and only tokenises them."""
+
+from tailrace.group import Group, Prompt
+from tailrace.rewards.thoughts import opens_thoughts
+from tailrace.rollout.chat import Chat
+from tailrace.rollout.source import Generate
+from tailrace.rollout.trajectory import Trajectory, as_group
+
+
+class DatasetSource:
+    """It turns the texts of a row into the tokens that the model would have had to write."""
+
+    def __init__(self, chat: Chat, max_tokens: int) -> None:
+        self._template, self._decode, self._stop_tokens = chat.template, chat.decode, chat.stop_tokens
+        self._max_tokens = max_tokens
+        self._ending = chat.template.end_of_turn(chat.stop_tokens)
+
+    async def rollout(self, prompt: Prompt, generate: Generate, seed: str, version: int) -> Group:
+        trajectories = []
+        for text in prompt.responses:
+            whole = self._tokens(self._following(prompt, text))
+            count = min(len(whole), self._max_tokens)
+            trajectory = Trajectory(
+                tokens=whole[:count],
+                loss_mask=[True] * count,
+                logprobs=[0.0] * count,
+                versions=[version] * count,
+                truncated=count < len(whole),
+            )
+            trajectories.append(trajectory)
+        return as_group(prompt, prompt.tokens, trajectories)
+
+    def close(self, deadline_s: float) -> None:
+        """It holds nothing open."""
+
+    def _following(self, prompt: Prompt, text: str) -> str:
+        """Fit the start of a text to the end of its prompt."""
+        tail = self._decode.tail(prompt.tokens)
+        if opens_thoughts(tail):
+            tag = tail[max(tail.rfind("<"), tail.rfind("[")) :]  # with the white space after it
+            if text.lstrip().startswith(tag.rstrip()):
+                text = text.lstrip().removeprefix(tag.rstrip()).removeprefix(tag[len(tag.rstrip()) :])
+            return text
+        if self._template.continues(prompt.messages) or text[:1].isspace():
+            return text
+        return self._template.response_lead + text
+
+    def _tokens(self, text: str) -> list[int]:
+        """Encode no more of a long text than it takes to pass the limit, by a margin that the cut cannot affect."""
+        length = 16 * self._max_tokens + 1024
+        tokens = self._template.encode_continuation(text[:length])
+        while length < len(text) and len(tokens) < 2 * self._max_tokens + 64:
+            length *= 2
+            tokens = self._template.encode_continuation(text[:length])
+        # A text that was copied from another model's output may spell its end of turn already.
+        for place in range(max(0, len(tokens) - 3), len(tokens)):
+            if tokens[place] in self._stop_tokens and not self._decode(tokens[place:]).strip():
+                return tokens[:place] + self._ending
+        return tokens + self._ending

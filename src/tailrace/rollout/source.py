@@ -1,0 +1,58 @@
+"""What a source of groups is, and the three things that it may await: `generate`, `together` and `results_of`.
+
+A source is written as plain `async` code, but asyncio does not run it. `driver.py` does, on the engine's thread and
+between its steps, so that it knows what every source is waiting for and can resume them in an order that repeats.
+"""
+
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol, TypeVar
+
+from tailrace.engine.interface import Completion, Request
+from tailrace.group import Group, Prompt
+
+T = TypeVar("T")
+
+Generate = Callable[[Request], Awaitable[Completion]]
+"""A coroutine's latest completion is held for it, so that its next request may name that one in `follows`."""
+
+
+class Source(Protocol):
+    async def rollout(self, prompt: Prompt, generate: Generate, seed: str, version: int) -> Group:
+        """Make a group, all but its text. The weights that `generate` uses are of this version or a later one."""
+
+    def close(self, deadline_s: float) -> None:
+        """Close what the user's code holds open. Any thread may call it, whatever the engine's thread is doing."""
+
+
+class Wait(Generic[T]):
+    """Awaiting one hands it to the driver, which later resumes the coroutine with the result."""
+
+    def __await__(self) -> Generator["Wait[T]", T, T]:
+        return (yield self)
+
+
+@dataclass
+class ForEngine(Wait[Completion]):
+    request: Request
+
+
+@dataclass
+class ForCoroutines(Wait[list[T]]):
+    coroutines: list[Coroutine[Any, Any, T]]
+
+
+@dataclass
+class ForFutures(Wait[list[T]]):
+    futures: list[Future[T]]
+
+
+def together(coroutines: Iterable[Coroutine[Any, Any, T]]) -> Awaitable[list[T]]:
+    """Run one or more coroutines side by side, and give their results in order."""
+    return ForCoroutines(list(coroutines))
+
+
+def results_of(futures: Iterable[Future[T]]) -> Awaitable[list[T]]:
+    """Wait for one or more futures that other threads settle, and give their results in order."""
+    return ForFutures(list(futures))

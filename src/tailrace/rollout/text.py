@@ -1,0 +1,43 @@
+"""The text of a finished group. Decoding is slow and the engine does not need it, so another thread may do it."""
+
+from itertools import accumulate, chain, groupby, islice, repeat
+
+from tailrace.group import Group
+from tailrace.rewards.thoughts import opens_thoughts
+from tailrace.rollout.chat import Chat
+
+
+def fill_in_text(group: Group, chat: Chat) -> None:
+    """Give each response its `text`, `spans` and `starts_in_thoughts`, in time that is linear in its length.
+
+    The text is that of the path from the shared prompt to its last turn.
+    """
+    prompt = group.prompt
+    thinking = opens_thoughts(chat.decode.tail(prompt.tokens), chat.template.prefill(prompt.messages))
+    for response, turns in zip(group.responses, group.loss_segments(), strict=True):
+        sampled_by = chain.from_iterable(repeat(version, count) for version, count in response.versions)
+        tokens: list[int] = []
+        versions: list[int | None] = []
+        for index in group.path(turns[-1])[1:]:
+            segment = group.segments[index]
+            count = len(segment.tokens)
+            tokens += segment.tokens.tolist()
+            versions += repeat(None, count) if segment.response is None else islice(sampled_by, count)
+        whole = chat.decode(tokens)
+        response.text = whole.removesuffix(chat.surplus(group.segments[turns[-1]].tokens.tolist()))
+        response.spans = _spans(chat, tokens, versions, whole, len(response.text))
+        response.starts_in_thoughts = thinking
+
+
+def _spans(
+    chat: Chat, tokens: list[int], versions: list[int | None], whole: str, kept: int
+) -> list[tuple[int | None, int]]:
+    """Return the runs of versions in the first `kept` characters. A character has the version of its last token."""
+    runs = [(version, len(list(run))) for version, run in groupby(versions)]
+    ends = chat.decode.offsets(tokens, whole, accumulate(length for _, length in runs[:-1]))
+    spans, written = [], 0
+    for (version, _), end in zip(runs, [*ends, kept], strict=True):
+        if (length := min(end, kept) - written) > 0:
+            spans.append((version, length))
+            written += length
+    return spans

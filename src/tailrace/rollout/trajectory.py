@@ -1,0 +1,56 @@
+"""A response while a source makes it, and the record that a group of them becomes."""
+
+from dataclasses import dataclass, field
+from itertools import groupby
+
+import torch
+
+from tailrace.engine.interface import Completion
+from tailrace.group import Episode, Group, Prompt, Response
+
+
+@dataclass
+class Trajectory:
+    """A chain of the model's turns and of what it is told between them. It follows the group's prompt."""
+
+    episode: Episode | None = None
+    tokens: list[int] = field(default_factory=list)
+    loss_mask: list[bool] = field(default_factory=list)
+    """For each token, whether the model wrote it. The next two lists cover only those."""
+    logprobs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+    truncated: bool = False
+
+    def add_turn(self, turn: Completion) -> None:
+        self.tokens += turn.tokens
+        self.loss_mask += [True] * len(turn.tokens)
+        self.logprobs += turn.logprobs
+        self.versions += turn.versions
+        self.truncated = not turn.stopped
+
+    def add_observation(self, tokens: list[int]) -> None:
+        self.tokens += tokens
+        self.loss_mask += [False] * len(tokens)
+
+
+def as_group(prompt: Prompt, shared: list[int], trajectories: list[Trajectory]) -> Group:
+    """Return the record: segment 0 has the `shared` tokens, and a chain of segments hangs from it for each response."""
+    group = Group(prompt)
+    root = group.add_segment(torch.tensor(shared, dtype=torch.int32))
+    for index, trajectory in enumerate(trajectories):
+        parent, start = root, 0
+        for sampled, run in groupby(trajectory.loss_mask):
+            end = start + len(list(run))
+            tokens = torch.tensor(trajectory.tokens[start:end], dtype=torch.int32)
+            parent = group.add_segment(tokens, parent, index if sampled else None)
+            start = end
+        response = Response(
+            length=len(trajectory.tokens),
+            truncated=trajectory.truncated,
+            versions=[(version, len(list(run))) for version, run in groupby(trajectory.versions)],
+            episode=trajectory.episode,
+        )
+        group.responses.append(response)
+    logprobs = [logprob for trajectory in trajectories for logprob in trajectory.logprobs]
+    group.per_token["rollout_logprobs"] = torch.tensor(logprobs)
+    return group

@@ -1,0 +1,47 @@
+"""Choosing the source of groups that the settings ask for, and joining it to an engine."""
+
+import gc
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tailrace.config.settings import EvalSettings, RolloutSettings
+from tailrace.engine.interface import Request
+from tailrace.engine.sampler import Sampling
+from tailrace.model.files import load_tokenizer, stop_tokens
+from tailrace.rollout.chat import Chat
+from tailrace.rollout.driver import Driver, Event
+from tailrace.rollout.environment import EnvironmentSource
+from tailrace.rollout.single import SingleTurnSource
+from tailrace.rollout.source import Source
+from tailrace.run.plan import Plan
+from tailrace.run.prompts import open_template
+from tailrace.run.workers.engines import start_engine
+from tailrace.system.resources import release_freed_memory
+
+
+def open_chat(plan: Plan, stop_strings: Sequence[str]) -> Chat:
+    tokenizer = load_tokenizer(plan.model_folder)
+    stops = stop_tokens(plan.model_folder, tokenizer, plan.settings.data.template_options)
+    return Chat(tokenizer, open_template(plan.settings, tokenizer, plan.tool_schemas), stops, stop_strings)
+
+
+def start_driver(
+    plan: Plan, how: RolloutSettings | EvalSettings, chat: Chat, post: Callable[[Event], None]
+) -> Driver[Any]:
+    settings = plan.settings
+    engine = start_engine(plan, how.group_size)
+    request = Request(
+        [],
+        settings.rollout.max_response_tokens,
+        Sampling(how.temperature, how.top_k, how.top_p),
+        stop_tokens=chat.stop_tokens,
+        stop_strings=chat.stop_strings,
+    )
+    source: Source
+    if settings.multi_turn:
+        source = EnvironmentSource(request, how.group_size, chat, settings)
+    else:
+        source = SingleTurnSource(request, how.group_size)
+    release_freed_memory()
+    gc.freeze()  # a full collection over all that transformers has made would stop decoding for half a second
+    return Driver(engine, source, post, lockstep=settings.max_staleness == 0)
