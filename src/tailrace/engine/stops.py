@@ -38,6 +38,9 @@ class Scanner:
         self._strings, self._decode = stops.strings, stops.decode
         self._longest = max(map(len, stops.strings))
         self._recent = ""  # the end of the text so far, in which a stop string may have begun
+        self._window: list[int] = []
+        self._text = ""  # what the window spells
+        self._read = 0  # how many of those characters have been looked at
         self._restart(context)
 
     def stops_at(self, token: int) -> bool:
