@@ -60,6 +60,14 @@ def test_many_long_responses_are_decoded_in_several_batches(tiny_model, monkeypa
     check(start(tiny_model()), tiny_model(), mixed_requests())
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_sequences_at_different_depths_of_the_tree_decode_together(tiny_model, family):
+    long = tiny.tokens(150)
+    prompts = [long, [*long[:70], 1], [1], long[:140], [*long[:3], 1], [*long[:70], 1, 1]]
+    requests = [each for n, prompt in enumerate(prompts) for each in group(prompt, 1 + n % 2, 6, n)]
+    check(start(tiny_model(family)), tiny_model(family), requests)
+
+
 def test_a_prompt_is_prefilled_once_for_its_group_and_in_chunks(tiny_model):
     engine = start(tiny_model(), prefill_tokens=8)
     sizes = counted(engine)

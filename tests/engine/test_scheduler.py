@@ -91,9 +91,12 @@ class Simulation:
     def check_keys(self, work):
         """Through its spans and its own node, each token finds each key in its window once, computed for its path."""
         rows = [(node, position) for node, count in work for position in node.latest(count)]
-        spans = [span for level in shared_spans(work) for span in level]
+        spans = [span for level in shared_spans(work, least_tokens=1 + self.computed % 4) for span in level]
         for row, (node, position) in enumerate(rows):
-            nodes, tokens = [*(each for span, each in spans if row in span), node], node.all_tokens()
+            nodes, tokens = (
+                [*(each for span, stretch in spans if row in span for each in stretch), node],
+                node.all_tokens(),
+            )
             for window in self.scheduler.tree.pools:
                 wanted = range(max(0, position + 1 - (window or LONGEST)), position + 1)
                 found = [
@@ -146,7 +149,7 @@ def test_a_prompt_is_one_span_for_its_group_and_a_system_prompt_one_for_all():
     scheduler.schedule()
     for sequence in sequences:
         sequence.tokens.append(0)
-    assert [[(list(rows), node.tokens) for rows, node in level] for level in shared_spans(scheduler.schedule())] == [
+    assert [[(list(rows), node.tokens) for rows, (node,) in level] for level in shared_spans(scheduler.schedule())] == [
         [([0, 1, 2, 3, 4], [1, 2])],
         [([0, 1, 2], [3]), ([3, 4], [4])],
         [([0], [7]), ([2], [7])],

@@ -86,7 +86,7 @@ class _Compiled:
 
     def __init__(self, work: Work, positions: Tensor, window: Window) -> None:
         keys = _Keys(window)
-        table = [(rows.start, rows.stop, *keys.add(node)) for spans in shared_spans(work) for rows, node in spans]
+        table = [(rows.start, rows.stop, *keys.add(node)) for spans in shared_spans(work) for rows, (node,) in spans]
         start = 0
         for node, count in work:
             table.append((start, start + count, *keys.add(node)))

@@ -12,6 +12,7 @@ from tailrace.engine.builtin.spans import Span, shared_spans
 from tailrace.model.attention import as_bias, dense_attention, in_view
 
 GATHER_TOKENS = 32768  # most keys gathered at once for decoding, padding included
+_LEVEL_TOKENS = 64  # a shorter shared prefix is read again for each branch, which costs less than a level of its own
 
 
 def batches(leaves: list[Node], window: Window) -> Iterator[list[Node]]:
@@ -44,15 +45,15 @@ class Chunk:
 class Decode:
     """One token of each of many sequences.
 
-    Attention over the leaves and over each depth of their ancestors are taken apart, so that a prompt's keys are read
+    Attention over the leaves and over each level of their ancestors are taken apart, so that a prompt's keys are read
     once for its whole group. With m = log(sum(exp(scores))), two parts a and b mix as a + sigmoid(m_b - m_a) (b - a).
     """
 
     def __init__(self, leaves: list[Node], window: Window, store: Tensor) -> None:
         self.size = len(leaves)
         positions = torch.tensor([leaf.latest(1)[0] for leaf in leaves])
-        self._own = _Keys.of(leaves, positions[:, None], window, store)
-        levels = shared_spans([(leaf, 1) for leaf in leaves])
+        self._own = _Keys.of([[leaf] for leaf in leaves], positions[:, None], window, store)
+        levels = shared_spans([(leaf, 1) for leaf in leaves], _LEVEL_TOKENS)
         self._levels = [_Level(spans, positions, window, store) for spans in levels]
 
     def attend(self, query: Tensor, store: Tensor, scale: float) -> Tensor:
@@ -67,12 +68,12 @@ class Decode:
 
 
 class _Level:
-    """The ancestors at one depth. The queries are laid out in a grid, with a row for each span."""
+    """One level of the ancestors. The queries are laid out in a grid, with a row for each span."""
 
     def __init__(self, spans: list[Span], positions: Tensor, window: Window, store: Tensor) -> None:
         width = max(len(rows) for rows, _ in spans)
         grid = torch.tensor([[*rows, *[rows.start] * (width - len(rows))] for rows, _ in spans])
-        self._keys = _Keys.of([node for _, node in spans], positions[grid], window, store)
+        self._keys = _Keys.of([nodes for _, nodes in spans], positions[grid], window, store)
         self._to_grid = grid.flatten().to(store.device)
         cells = np.full(len(positions), -1)
         for number, (rows, _) in enumerate(spans):
@@ -89,20 +90,24 @@ class _Level:
 
 @dataclass(frozen=True)
 class _Keys:
-    """The cached tokens of B nodes, padded to K each, for Q queries each."""
+    """The cached tokens of B stretches of nodes, padded to K each, for Q queries each."""
 
     rows: Tensor  # [2 * kv_heads * B * K], in the cache seen as a list of vectors
     bias: Tensor  # [B, Q, 1, K]
 
     @classmethod
-    def of(cls, nodes: list[Node], query_positions: Tensor, window: Window, store: Tensor) -> "_Keys":
-        held = [node.slots[window] for node in nodes]
+    def of(cls, stretches: list[list[Node]], query_positions: Tensor, window: Window, store: Tensor) -> "_Keys":
+        longest = max(sum(len(node.slots[window]) for node in nodes) for nodes in stretches)
         # Padding points at slot 0, the first to be written, and lies in the future of every query.
-        slots = np.zeros((len(held), max(1, *map(len, held))), np.int64)
+        slots = np.zeros((len(stretches), max(1, longest)), np.int64)
         positions = np.full_like(slots, 2**40)
-        for row, (node, own) in enumerate(zip(nodes, held, strict=True)):
-            span = node.latest(len(own))
-            slots[row, : len(own)], positions[row, : len(own)] = own, np.arange(span.start, span.stop)
+        for row, nodes in enumerate(stretches):
+            start = 0
+            for node in nodes:
+                held = node.latest(len(node.slots[window]))
+                slots[row, start : start + len(held)] = node.slots[window]
+                positions[row, start : start + len(held)] = np.arange(held.start, held.stop)
+                start += len(held)
         visible = in_view(query_positions, torch.from_numpy(positions), window)
         vectors = 2 * store.shape[2]
         rows = torch.from_numpy(slots).flatten() * vectors + torch.arange(vectors)[:, None]
