@@ -16,7 +16,7 @@ import psutil
 from tailrace.run.messages import JOINING
 from tests import disks
 
-STALENESS, GROUPS_PER_STEP, ROWS_PER_FAULT = 2, 2, 60
+STALENESS, GROUPS_PER_STEP, ROWS_PER_FAULT = 2, 2, 300
 KILL, STOP, HANG, RAISE, HANG_UP, FULL_DISK = "kill", "freeze", "hang", "raise", "SIGHUP", "full disk"
 SIGNALS = {KILL: signal.SIGKILL, STOP: signal.SIGSTOP, HANG: signal.SIGUSR1, RAISE: signal.SIGUSR2}
 # Python runs a handler in the main thread, wherever that is. The worker's other threads go on.
@@ -43,7 +43,8 @@ WHOLE_RUN += [("run", FULL_DISK), ("saving run", FULL_DISK)]
 
 @dataclass
 class Report:
-    rows: int
+    rows: int = 0
+    """How many were trained on."""
     pauses: dict = field(default_factory=dict)
     """By fault: for each time, the longest wait for a step until all that was under way had been trained on."""
     output: str = ""
@@ -58,10 +59,17 @@ def plan(faults, seed):
 
 def chaos(run, faults, seed=0):
     """For FULL_DISK, the run's directory must be on a small disk of its own."""
-    rng, report = random.Random(seed), Report(ROWS_PER_FAULT * len(faults))
-    run.write_prompts("train", range(report.rows))
+    rng, report = random.Random(seed), Report()
+    run.write_prompts("train", range(ROWS_PER_FAULT * len(faults)))
     run.inject(HANDLERS)
-    words = [run.validating, run.reward("paced"), "train.epochs=1", "train.workers=2", "rollout.workers=2"]
+    words = [
+        run.validating,
+        run.reward("paced"),
+        "data.shuffle=false",
+        "train.epochs=1",
+        "train.workers=2",
+        "rollout.workers=2",
+    ]
     words += [f"max_staleness={STALENESS}", "train.checkpoint_every=3", "train.eval_every=7", "silence_s=4"]
     words += [f"distill.teacher={run.model}", "algorithm.kl_coef=0.01"]
     log = (run.folder / "output.txt").open("ab")  # a pipe would fill up
@@ -88,9 +96,15 @@ def chaos(run, faults, seed=0):
             strike(process, victims, fate)
         report.pauses.setdefault((target, fate), []).append(longest_pause(run, furthest))
         run.until(lambda victims=victims: not set(victims) & {worker["pid"] for worker in workers(run)})
+    # The rows outlast any faults, so stop the run, and resume it for enough steps to take in all that was admitted.
+    run.until(lambda: whole(run))
+    end_the_run(run, process, HANG_UP)
+    last_step = len(run.steps()) + STALENESS + 2
+    report.rows = last_step * GROUPS_PER_STEP
     pace.unlink()
     with log:
-        process.wait(1800)
+        process = run.start(*words, f"train.steps={last_step}", stdout=log)
+        process.wait(600)
     report.output = Path(log.name).read_text()
     assert process.returncode == 0, report.output
     run.end(process, 0)

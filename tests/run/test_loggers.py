@@ -130,4 +130,4 @@ def test_a_refused_resume_starts_no_logger_and_a_run_can_end_without_its_metrics
     (run.dir / "metrics.jsonl").unlink()
     capsys.readouterr()
     assert tailrace.train(*run.words, "train.steps=1") == []
-    assert "Done after step 1." in capsys.readouterr().out
+    assert "already finished, after step 1." in capsys.readouterr().out

@@ -25,7 +25,7 @@ def test_a_short_chaos(run):
     faults = [("trainer 0", chaos.KILL), ("storage 0", chaos.KILL), ("rollout 1", chaos.KILL), ("reward 0", chaos.STOP)]
     faults += [("saving trainer", chaos.KILL), ("validator 0", chaos.KILL), ("every trainer", chaos.KILL)]
     faults += [("rollout 0", chaos.HANG), ("trainer 1", chaos.HANG), ("teacher 0", chaos.RAISE)]
-    report = chaos.chaos(run, [*faults, ("saving run", chaos.KILL), ("run", chaos.HANG_UP)])
+    report = chaos.chaos(run, [*faults, ("saving run", chaos.KILL)])
     chaos.check(run, report)
     assert "no other trainer has the weights" in report.output
     assert report.output.count("starting another") >= 9

@@ -152,7 +152,6 @@ def test_damaged_lines_stop_no_resume_and_spoil_no_later_line(tmp_path, caplog):
 def test_logs_are_cut_back_to_the_checkpoint_even_with_a_torn_line(tmp_path):
     with RunDirectory(str(tmp_path)) as directory:
         directory.go_back_to(Manifest(identity={}))
-        directory.samples.mkdir()
         directory.add_metrics({"step": 1})
         directory.add_to_ledger([Entry(0, 0, "trained", 1)])
         manifest = Manifest(identity={}, step=1, ledger_bytes=directory.flush())

@@ -141,7 +141,8 @@ class RunDirectory:
         self.patience.write(partial(cut_to_whole_lines, self._ledger, manifest.ledger_bytes))
         if self._ledger.stat().st_size < manifest.ledger_bytes:
             log.warning("%s is shorter than it was at the checkpoint, so it lacks some groups", self._ledger)
-        for file in self.samples.glob("*"):
+        self.patience.write(partial(self.samples.mkdir, exist_ok=True))
+        for file in self.samples.iterdir():
             if (name := _SAMPLES_FILE.fullmatch(file.name)) and int(name[1]) > last:
                 file.unlink()
         self.checkpoints.drop_unfinished()

@@ -26,7 +26,8 @@ class ReservedBundle:
     def __init__(self, group: Any, index: int, options: dict[str, Any], silent: dict[str, float]) -> None:
         """`silent` is shared by all bundles. It has the nodes that have failed to answer, and when each last did."""
         self.group, self._silent = group, silent
-        self._actor = _actor.options(**options, scheduling_strategy=PlacementGroupSchedulingStrategy(group, index))
+        strategy = PlacementGroupSchedulingStrategy(group, index)
+        self._actor_class = _ActorClass.options(**options, scheduling_strategy=strategy)
         self._question: Any = None
         self.node: Node
         """Where the actor was when it was last `ready`."""
@@ -77,7 +78,7 @@ class ReservedBundle:
         ray.kill(self._actor)
 
     def _open(self) -> None:
-        self._actor = self._actor.remote()
+        self._actor = self._actor_class.remote()
         self._doubt()
 
     def _doubt(self) -> None:
@@ -109,5 +110,5 @@ def _caller(door: socket.socket, secret: bytes) -> socket.socket:
 
 
 # Ray would kill the keepers as the actor exits, before they had ended what their workers started.
-_HOST_VARIABLES = RAY_FULL_PRIORITY["env_vars"] | {"RAY_kill_child_processes_on_worker_exit": "false"}
-_actor = ray.remote(runtime_env={"env_vars": _HOST_VARIABLES})(BundleActor)
+_ACTOR_VARIABLES = RAY_FULL_PRIORITY["env_vars"] | {"RAY_kill_child_processes_on_worker_exit": "false"}
+_ActorClass = ray.remote(runtime_env={"env_vars": _ACTOR_VARIABLES})(BundleActor)
