@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 import tailrace
-from tailrace.rewards.builtin import numeric
+from tailrace.rewards import numeric
 
 HELD_OUT = 100
 NAMES = ["Ada", "Ben", "Carla", "Dev", "Emma", "Farid", "Grace", "Hugo", "Iris", "Jon", "Kim", "Luis"]

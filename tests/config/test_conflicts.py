@@ -125,9 +125,12 @@ def test_evaluation_refuses_the_sampling_of_training_unless_it_is_given_a_traini
     (conflict,) = evaluation_conflicts(load_settings("data.val=b.csv", "rollout.temperature=0.7"))
     assert "rollout.temperature does nothing" in conflict and "eval.temperature" in conflict
     assert evaluation_conflicts(load_settings("data.val=b.csv", "data=a.csv", "rollout.temperature=0.7")) == []
+    recipe = {"data": {"train": "a.csv", "val": "b.csv"}, "rollout": {"temperature": 0.9}}
+    assert evaluation_conflicts(load_settings(recipe)) == []
+    assert evaluation_conflicts(load_settings(recipe, "rollout.temperature=0.7")) == [conflict]
 
 
-@pytest.mark.parametrize("recipe", sorted(Path(__file__).parents[1].glob("recipes/*.yaml")), ids=lambda path: path.name)
+@pytest.mark.parametrize("recipe", sorted(Path(__file__).parents[2].glob("recipes/*.yaml")), ids=lambda path: path.name)
 def test_a_recipe_trains_and_evaluates(recipe):
     settings = load_settings(recipe, "data=a.csv", "data.val=b.csv")
     assert training_conflicts(settings) == evaluation_conflicts(settings) == []

@@ -3,6 +3,7 @@ import json
 
 import pytest
 
+from tailrace.data.locations import check_apart
 from tailrace.errors import InputError
 
 
@@ -93,3 +94,12 @@ def test_an_unclear_folder_is_refused(names, entry, message, shards, texts):
     shards(*names)
     with pytest.raises(InputError, match=message):
         texts(entry)
+
+
+def test_a_folder_with_one_split_is_not_validated_on_in_silence(shards, tmp_path):
+    shards("ds/train.jsonl")
+    both = [str(tmp_path / "ds")]
+    with pytest.raises(InputError, match="has no separate split for validation"):
+        check_apart(both, both)
+    shards("ds/test.jsonl")
+    check_apart(both, both)

@@ -5,10 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 from os.path import commonprefix
 
 import pytest
+import torch
 
 from tailrace.data.decoder import Decoder
 from tailrace.data.template import Template
-from tailrace.group import Prompt
+from tailrace.group import Group, Prompt, Response
 from tailrace.rollout.chat import Chat
 from tailrace.rollout.text import fill_in_text
 from tailrace.rollout.trajectory import Trajectory, as_group
@@ -34,6 +35,16 @@ def test_the_text_ends_with_the_stop_string_and_the_loss_has_its_whole_token():
     shown = response(tokenizer, tokenizer.encode("</a>7</a> and more"), [None] * 4 + [1] * 4 + [2], stop=["</a>"])
     assert (shown.text, shown.spans) == ("</a>7</a>", [(None, 4), (1, 4), (2, 1)])
     assert (shown.length, shown.versions) == (9, [(1, 4), (2, 1)])
+
+
+def test_a_response_that_forked_shows_its_last_branch_with_that_branchs_versions():
+    tokenizer = tiny.byte_tokenizer()
+    group = Group(Prompt(0, [9], messages=[{"role": "user", "content": ""}]), [Response(versions=[(1, 3), (2, 2)])])
+    root = group.add_segment(torch.tensor([9]))
+    for text in ("abc", "de"):
+        group.add_segment(torch.tensor(tokenizer.encode(text)), root, response=0)
+    fill_in_text(group, Chat(tokenizer, Template(tokenizer, None, {}), STOPS, ()))
+    assert (group.responses[0].text, group.responses[0].spans) == ("de", [(2, 2)])
 
 
 def test_each_character_has_the_version_that_completed_it():

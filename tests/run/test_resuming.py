@@ -67,6 +67,10 @@ def test_with_no_step_left_only_what_cannot_mislead_may_differ():
             check(word, "run_dir=r", steps_left=False)
 
 
+def test_dropping_a_setting_that_never_had_an_effect_is_no_change():
+    assert changes(["tools.max_turns=3"], []) == []
+
+
 def test_files_are_known_by_their_content_and_secrets_are_not_shown():
     old, moved = ["reward=a.py:f", "data.val=a.csv"], ["reward=b/a.py:f", "data.val=b/a.csv"]
     same = {"reward.function": "1", "data.val": "1"}
@@ -90,9 +94,10 @@ def test_a_finished_run_is_rerun_refused_extended_and_protected(run, capsys):
         tailrace.train(*words, model=run.dir / "model")
     assert snapshot(run.dir) == before
 
+    (run.dir / "config.yaml").write_text(edited := (run.dir / "config.yaml").read_text() + "# mine\n")
     with pytest.raises(tailrace.RunError, match="no such key"):  # takes no step, so its settings never count
         tailrace.train(*words, "train.steps=3", run.reward("broken"))
-    assert (run.dir / "config.yaml").read_bytes() == before[run.dir / "config.yaml"][1]
+    assert (run.dir / "config.yaml").read_text() == edited
 
     with (run.dir / "timeline.jsonl").open("a") as file:
         file.write("not a line of it\n")

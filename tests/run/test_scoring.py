@@ -1,5 +1,6 @@
 """From a group's responses to its rewards, with real scoring processes and no model."""
 
+import asyncio
 import os
 from concurrent.futures import Future
 
@@ -119,8 +120,14 @@ def test_only_an_environment_that_the_response_brought_down_gives_the_lowest_sco
     assert rewards_of(sample) == [2, 1, 1, None]
 
 
+async def boxed_after_a_wait(solution_str, ground_truth):
+    await asyncio.sleep(0.01)
+    return rewards.boxed(solution_str.lower(), ground_truth)
+
+
 @pytest.mark.parametrize(
-    "function", [None, lambda solution_str, ground_truth: rewards.boxed(solution_str, ground_truth)]
+    "function",
+    [None, lambda solution_str, ground_truth: rewards.boxed(solution_str.strip(), ground_truth), boxed_after_a_wait],
 )
 def test_thoughts_that_the_template_opened_are_not_scored(function):
     sample = group(r"Perhaps \boxed{12}? But wait", r"Hm.</think>\boxed{12}", starts_in_thoughts=True)

@@ -65,9 +65,11 @@ def test_an_edited_file_is_kept_beside_the_new_one(tmp_path, caplog):
 
 
 def test_an_export_of_the_first_release_has_no_record(tmp_path):
-    write(path := tmp_path / "model", {"model.safetensors": "old", "config.json": "old", **MINE})
+    write(
+        path := tmp_path / "model", {"model.safetensors": "old", "config.json": "a", "chat_template.jinja": "b", **MINE}
+    )
     export(path, 1)
-    assert content(path) == (1, files_of(1) | MINE)
+    assert content(path) == (1, files_of(1) | MINE | {"config.json.yours-1": "a", "chat_template.jinja.yours-1": "b"})
 
 
 def test_a_link_to_another_disk_stays_a_link(tmp_path):

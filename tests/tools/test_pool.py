@@ -300,7 +300,7 @@ def test_a_step_that_never_returns_is_put_down_to_its_action(start, tmp_path, cl
 
 @pytest.mark.parametrize("how", ["hog", "crash"])
 @pytest.mark.parametrize("culprit", ["tool", "step"])
-def test_a_step_beside_a_crash_or_a_freeze_is_not_blamed(start, tmp_path, clock, how, culprit):
+def test_a_step_does_not_escape_blame_by_running_beside_another_call(start, tmp_path, clock, how, culprit):
     pool = start("misbehave", environment="Fragile", timeout_s=600)
     for number in (0, 1):
         pool.submit(Reset(number, Task("", "", "", {}, 0))).result(60)
@@ -309,7 +309,8 @@ def test_a_step_beside_a_crash_or_a_freeze_is_not_blamed(start, tmp_path, clock,
     cause = pool.submit(Call("misbehave", {"how": how}) if culprit == "tool" else Step(1, how))
     suffer(pool, clock, tmp_path, how, beside=1)
     problem = "timeout" if how == "hog" else "error"
-    assert [(each.result(60).problem, each.result().provoked) for each in (bystander, cause)] == [(problem, False)] * 2
+    found = [(each.result(60).problem, each.result().provoked) for each in (bystander, cause)]
+    assert found == [(problem, True), (problem, culprit == "step")]
     pool.close(0)
 
 

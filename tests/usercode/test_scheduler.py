@@ -131,7 +131,7 @@ def test_sessions_stay_in_place_nothing_runs_twice_and_no_bystander_is_blamed(ep
         if call.request == "return":
             assert outcome == call.id or not (healthy or outcome.at_fault)
         elif healthy:
-            assert outcome == Failure("timeout", at_fault=True)
+            assert outcome == Failure("timeout", at_fault=True, had_begun=True)
     assert world.scheduler.drain() == []
 
 
@@ -163,7 +163,7 @@ def test_a_pause_has_the_deadline_of_loading():
     scheduler.began(process, 0)
     scheduler.set_paused(process, 1, paused=True)
     actions = scheduler.advance(1 + LOAD_DEADLINE_S)
-    assert (actions.kill, actions.finish) == ([process], [(call, Failure("timeout", at_fault=True))])
+    assert (actions.kill, actions.finish) == ([process], [(call, Failure("timeout", at_fault=True, had_begun=True))])
 
 
 def test_a_process_that_thaws_keeps_its_sessions():
@@ -173,7 +173,7 @@ def test_a_process_that_thaws_keeps_its_sessions():
     scheduler.began(process, 1)
     scheduler.advance(TIMEOUT_S)
     actions = scheduler.advance(TIMEOUT_S + 1)
-    assert (actions.kill, actions.finish) == ([], [(hog, Failure("timeout", at_fault=True))])
+    assert (actions.kill, actions.finish) == ([], [(hog, Failure("timeout", at_fault=True, had_begun=True))])
     scheduler.submit(last := Call(2, "close", session=7, ends_session=True))
     assert scheduler.advance(20).send == [(process, last)]
     scheduler.returned(process, 2, None)
@@ -184,3 +184,12 @@ def test_a_call_with_no_request_only_waits_for_the_code_to_load():
     scheduler, _ = started(call := Call(0, None))
     actions = scheduler.advance(0)
     assert (actions.send, actions.finish) == ([], [(call, None)])
+
+
+def test_a_call_that_waited_behind_a_freeze_is_not_blamed_when_the_process_thaws():
+    scheduler, process = started(late := Call(0, "step"))
+    scheduler.advance(0)
+    scheduler.advance(TIMEOUT_S)
+    scheduler.began(process, 0)
+    scheduler.answered_probe(process, 0)
+    assert scheduler.advance(TIMEOUT_S + 0.5).finish == [(late, Failure("timeout"))]

@@ -3,6 +3,7 @@
 import glob
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -53,6 +54,17 @@ def locate(entry: str, *, training: bool) -> list[tuple[str, Path]]:
     except ValueError as error:
         raise InputError(f"{entry}: {error}") from error
     return [(str(file), file) for file in files]
+
+
+def check_apart(train: Sequence[str], val: Sequence[str]) -> None:
+    """Refuse a folder that is given for both, and has no split of its own for each."""
+    for entry in set(train) & set(val):
+        is_folder = Path(os.path.expanduser(entry)).is_dir()  # noqa: PTH111
+        if is_folder and locate(entry, training=True) == locate(entry, training=False):
+            raise InputError(
+                f"{entry} is both data.train and data.val, and has no separate split for validation. To validate on "
+                "the training data all the same, name its files, as with a glob"
+            )
 
 
 def _matching(pattern: str, training: bool) -> list[Path]:

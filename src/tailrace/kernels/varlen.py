@@ -1,6 +1,6 @@
 """Attention over packed trees on a GPU, in one call of FlashAttention for sequences of varying length."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 
 import torch
@@ -23,8 +23,16 @@ class Sequences:
     The kernel lines up a sequence's last query with its last key, so the ancestors need no queries there.
     """
 
-    def __init__(self, queries: Sequence[int], keys: list[Tensor], window: int | None, device: torch.device) -> None:
+    def __init__(
+        self,
+        queries: Sequence[int],
+        keys: list[Tensor],
+        window: int | None,
+        device: torch.device,
+        gather: Callable[[Tensor, Tensor], Tensor],
+    ) -> None:
         """For each run in the row's order, `queries` has its length and `keys` the rows that it may see."""
+        self._gather = gather
         self._rows = torch.cat(keys).to(device)
         lengths = queries, [len(rows) for rows in keys]
         self._ends = [torch.tensor([0, *accumulate(each)], dtype=torch.int32, device=device) for each in lengths]
@@ -33,7 +41,7 @@ class Sequences:
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         from torch.nn.attention.varlen import varlen_attn
 
-        tensors = query.contiguous(), key.index_select(0, self._rows), value.index_select(0, self._rows)
+        tensors = query.contiguous(), self._gather(key, self._rows), self._gather(value, self._rows)
         (query_ends, key_ends), (queries, keys) = self._ends, self._longest
         result = varlen_attn(
             *tensors, query_ends, key_ends, queries, keys, scale=scale, window_size=(self._back, 0), enable_gqa=True

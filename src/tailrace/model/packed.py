@@ -12,6 +12,7 @@ from torch import Tensor
 from tailrace.group import Segment
 from tailrace.kernels import cpu, varlen
 from tailrace.model.fast.compiled import SpanAttention
+from tailrace.model.fast.recompute import gathered
 from tailrace.model.runs import lay_out
 from tailrace.model.tiles import Tiles
 
@@ -47,7 +48,7 @@ class PackedLayout:
     def _plan(self, window: int | None, like: Tensor) -> _Attend:
         if varlen.supports(like):
             keys = [run.path(run.stop, 0 if window is None else run.position - window + 1) for run in self._runs]
-            return varlen.Sequences([len(run) for run in self._runs], keys, window, like.device)
+            return varlen.Sequences([len(run) for run in self._runs], keys, window, like.device, gathered)
         if not cpu.supports(like.device):
             return Tiles(self._runs, self._positions, window, like)
         table = [[run.start, run.subtree_stop, run.start, run.stop, run.position] for run in self._runs]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tailrace.device import is_cpu
 from tailrace.model.attention import as_bias, dense_attention, in_view
-from tailrace.model.fast.recompute import recomputable
+from tailrace.model.fast.recompute import gathered, recomputable
 from tailrace.model.runs import Run
 
 _SHORT = 128  # neighbouring runs share a tile up to this many tokens, since each call has a fixed cost
@@ -42,7 +42,7 @@ class Tiles:
         query, key, value = (x.to(self._dtype) for x in (query, key, value))
         # One gather and one split, since the gradient of each separate slice would be a zero-filled copy of the whole.
         queries = query.split([len(tile.queries) for tile in tiles])
-        keys, values = (x.index_select(0, rows).split([len(tile.keys) for tile in tiles]) for x in (key, value))
+        keys, values = (gathered(x, rows).split([len(tile.keys) for tile in tiles]) for x in (key, value))
         results = []
         for tile, q, k, v in zip(tiles, queries, keys, values, strict=True):
             if tile.bias is None and (skip := len(k) - len(q)):

@@ -22,7 +22,7 @@ from tailrace.rewards.extract import (
     without_prose,
 )
 from tailrace.rewards.notation import read
-from tailrace.rewards.thoughts import after_thoughts
+from tailrace.rewards.thoughts import after_thoughts, never_left_thoughts
 
 _MOST_READ = 250_000  # characters at the end of a response, which bounds the time that searching takes
 
@@ -117,7 +117,7 @@ def by_source(data_source: str, solution_str: str, ground_truth: Any) -> Any:
 
 
 def _said(solution_str: str) -> str:
-    return after_thoughts(solution_str)[-_MOST_READ:]
+    return "" if never_left_thoughts.get() else after_thoughts(solution_str)[-_MOST_READ:]
 
 
 def _truths(ground_truth: Any) -> list[str]:

@@ -9,7 +9,7 @@ from typing import Any, SupportsFloat
 from tailrace.errors import InputError
 from tailrace.rewards.builtin import SCORERS, by_source
 from tailrace.rewards.messages import Case, Score
-from tailrace.rewards.thoughts import StartsInThoughts
+from tailrace.rewards.thoughts import StartsInThoughts, closes_thoughts, never_left_thoughts
 from tailrace.system.values import unpack
 from tailrace.usercode import find, wanted_arguments
 
@@ -30,6 +30,7 @@ class Reward:
 
     def __call__(self, case: Case) -> Any:
         in_thoughts = case.extra_info.get("starts_in_thoughts") is True
+        never_left_thoughts.set(in_thoughts and not closes_thoughts(case.solution_str))
         arguments = {
             "data_source": case.data_source,
             "solution_str": StartsInThoughts(case.solution_str) if in_thoughts else case.solution_str,

@@ -1,6 +1,11 @@
 """Telling a reasoning model's thoughts from what it says."""
 
+from contextvars import ContextVar
+
 _TAGS = {"<think>": "</think>", "<thinking>": "</thinking>", "[THINK]": "[/THINK]"}
+
+never_left_thoughts = ContextVar("never_left_thoughts", default=False)
+"""Set while the user's function scores such a response, since any text that it derives has lost `StartsInThoughts`."""
 
 
 class StartsInThoughts(str):
@@ -26,6 +31,10 @@ def after_thoughts(response: str) -> str:
     if _has_opening(said) or (end == 0 and isinstance(response, StartsInThoughts)):
         return ""
     return said
+
+
+def closes_thoughts(response: str) -> bool:
+    return _end_of_thoughts(response) > 0
 
 
 def _end_of_thoughts(text: str) -> int:

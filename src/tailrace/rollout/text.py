@@ -16,13 +16,13 @@ def fill_in_text(group: Group, chat: Chat) -> None:
     thinking = opens_thoughts(chat.decode.tail(prompt.tokens), chat.template.prefill(prompt.messages))
     for response, turns in zip(group.responses, group.loss_segments(), strict=True):
         sampled_by = chain.from_iterable(repeat(version, count) for version, count in response.versions)
+        by_turn = {index: list(islice(sampled_by, len(group.segments[index].tokens))) for index in turns}
         tokens: list[int] = []
         versions: list[int | None] = []
         for index in group.path(turns[-1])[1:]:
             segment = group.segments[index]
-            count = len(segment.tokens)
             tokens += segment.tokens.tolist()
-            versions += repeat(None, count) if segment.response is None else islice(sampled_by, count)
+            versions += by_turn.get(index) or repeat(None, len(segment.tokens))
         whole = chat.decode(tokens)
         response.text = whole.removesuffix(chat.surplus(group.segments[turns[-1]].tokens.tolist()))
         response.spans = _spans(chat, tokens, versions, whole, len(response.text))

@@ -7,6 +7,7 @@ from typing import Any
 
 from tailrace.config.settings import Settings
 from tailrace.data import PromptSet
+from tailrace.data.locations import check_apart
 from tailrace.engine.builtin.engine import check_fit
 from tailrace.engine.vllm.options import check_vllm
 from tailrace.errors import InputError
@@ -45,6 +46,8 @@ def check_input(settings: Settings, *, training: bool) -> tuple[Plan, PromptSet]
         schemas = _load_tools(settings, tokenizer, stops)
     sets = [open_prompts(settings, tokenizer, schemas, training=True)] if training else []
     val_prompts: tuple[Prompt, ...] = ()
+    if training:
+        check_apart(settings.data.train, settings.data.val)
     if settings.data.val:
         sets.append(open_prompts(settings, tokenizer, schemas, training=False))
         val_prompts = tuple(choose_validation_prompts(settings, sets[-1]))

@@ -72,8 +72,6 @@ class TrainingLoop:
 
     def _start(self) -> Waiting[None]:
         while self.reconciler.lacking:
-            if self.stopping.requested:
-                raise KeyboardInterrupt
             yield "room for the workers"
             if self.trainers.fixed_size not in (None, self.reconciler.sizes["trainer"]):
                 raise StateLost(_REGROUPING)

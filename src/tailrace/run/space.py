@@ -1,7 +1,5 @@
 """Whether the run directory's disk can hold what the run will save."""
 
-import shutil
-
 from rich.filesize import decimal
 from torch import nn
 
@@ -30,7 +28,7 @@ def check_space(plan: Plan, directory: RunDirectory, step: int, last_step: int) 
     at_the_end = min(to_save, train.keep_checkpoints - present) * checkpoint
     if not directory.model.path.is_symlink():
         at_the_end += export
-    needed, free = max(while_saving, at_the_end) + for_validation, shutil.disk_usage(directory.path).free
+    needed, free = max(while_saving, at_the_end) + for_validation, directory.checkpoints.free_bytes()
     if needed > free:
         raise InputError(
             f"run_dir: {directory.path} has {decimal(free)} free, and the run needs {decimal(needed)}: a checkpoint "

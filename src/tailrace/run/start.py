@@ -71,6 +71,7 @@ def train(settings: Settings, launcher: Launcher) -> list[Metrics]:
             view.say(f"The run has already finished, after step {origin.step}. The model is in {directory.model.path}")
             return directory.metrics()
         if origin.steps_left:
+            directory.checkpoints.drop_unfinished()  # what a kill has left takes room too
             check_space(plan, directory, origin.step, origin.last_step)
         directory.describe(About(FORMAT, shared_cores, saved=origin.step > 0))
         timeline = stack.enter_context(closing(directory.open_timeline(partial(scrub, settings=settings))))
@@ -83,6 +84,8 @@ def train(settings: Settings, launcher: Launcher) -> list[Metrics]:
                 break
             except StateLost as cause:
                 log.warning("%s", cause)
+                if stopping.requested:
+                    raise KeyboardInterrupt from None
                 origin = find_origin(plan, prompts, identity, directory, launching=False)
         for finding in diagnose(lines := directory.metrics(), settings, shared_cores=shared_cores):
             view.say(finding.text)
@@ -117,7 +120,8 @@ class _Launch:
         """Return the last step. Every worker starts anew, as engines may have versions that the trainers lost."""
         settings, directory, interface = self.plan.settings, self.directory, self.launcher.interface
         directory.go_back_to(origin.manifest)
-        directory.write_settings(directory.settings_at(origin.step) if origin.step else settings)
+        if not origin.step:
+            directory.write_settings(settings)
         self.view.begin(origin.step, origin.last_step)
         self.view.say(f"{f'Resuming after step {origin.step}' if origin.step else 'Starting'} in {directory.path}")
         if origin.changes and origin.steps_left:

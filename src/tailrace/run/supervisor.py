@@ -178,5 +178,5 @@ class Supervisor:
             raise
         except Exception as error:
             self._stopping.fail(error)
-        if self._stopping.error and not self._loop.begun:
-            raise self._stopping.error
+        if self._stopping.requested and not self._loop.begun:  # there is nothing to save yet
+            raise self._stopping.error or KeyboardInterrupt()

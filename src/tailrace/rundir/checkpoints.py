@@ -72,6 +72,10 @@ class Checkpoints:
     def __init__(self, root: Path) -> None:
         self._root = root
 
+    def free_bytes(self) -> int:
+        """The folder may be a link to another disk."""
+        return shutil.disk_usage(self._root if self._root.exists() else self._root.parent).free
+
     def steps(self) -> list[int]:
         numbers = (folder.name.removeprefix("step-") for folder in self._root.glob("step-*"))
         return sorted(int(number) for number in numbers if number.isdecimal() and f"{int(number):06d}" == number)

@@ -68,7 +68,7 @@ class RunDirectory:
         self._metrics, self._ledger = self.path / "metrics.jsonl", self.path / "ledger.jsonl"
         self.samples, self.settings_file = self.path / "samples", self.path / "config.yaml"
         self._marker, self.timeline_file = self.path / "run.json", self.path / "timeline.jsonl"
-        self._setting_changes = self.path / "changes.jsonl"
+        self._setting_changes, self._public_settings = self.path / "changes.jsonl", self.path / "settings.json"
         self.control, self.loggers = Control(self.path), Loggers()
         self.patience = Patience(self.path, patience_s)
         self._unwritten: dict[Path, bytes] = defaultdict(bytes)  # lines that a failing disk has refused
@@ -136,8 +136,6 @@ class RunDirectory:
         last = manifest.step or -1  # with no checkpoint, the validation of step 0 goes too
         self._unwritten.clear()
         self._replace(self._metrics, _lines(line for line in self.metrics() if (line["step"] or 0) <= last))
-        if self._setting_changes.exists():
-            self._replace(self._setting_changes, _lines(each for each in self.setting_changes() if each.step <= last))
         self.patience.write(partial(cut_to_whole_lines, self._ledger, manifest.ledger_bytes))
         if self._ledger.stat().st_size < manifest.ledger_bytes:
             log.warning("%s is shorter than it was at the checkpoint, so it lacks some groups", self._ledger)
@@ -149,13 +147,26 @@ class RunDirectory:
         for step in self.checkpoints.steps():
             if not (own := self.checkpoints.settings_file(step)).exists():
                 self._replace(own, dump_settings(self.settings_at(step)).encode(), private=True)
+        if manifest.step:
+            self._go_back_to_settings(manifest.step)
+        else:
+            self._setting_changes.unlink(missing_ok=True)
         self.loggers.begin(last + 1)
+
+    def _go_back_to_settings(self, step: int) -> None:
+        """config.yaml is left alone unless it is of steps that are lost, since the user may be editing it."""
+        changes = self.setting_changes()
+        undone = any(change.step > step for change in changes)
+        if undone or not (self.settings_file.exists() and self._public_settings.exists()):
+            self.write_settings(self.settings_at(step))
+        if undone:
+            self._replace(self._setting_changes, _lines(change for change in changes if change.step <= step))
 
     def write_settings(self, settings: Settings, changes: Sequence[SettingChange] = ()) -> None:
         if changes:
             self._append(self._setting_changes, changes)
         self._replace(self.settings_file, dump_settings(settings).encode(), private=True)
-        self._replace(self.path / "settings.json", msgspec.json.format(msgspec.json.encode(public_settings(settings))))
+        self._replace(self._public_settings, msgspec.json.format(msgspec.json.encode(public_settings(settings))))
 
     def metrics(self) -> list[Metrics]:
         return [line for line in read_lines(self._metrics, Metrics) if "step" in line]

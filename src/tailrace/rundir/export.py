@@ -22,11 +22,9 @@ log = logging.getLogger(__name__)
 FORMAT = 1
 RECORD = "tailrace.json"
 
-# What release 0.1.0 wrote, which left no record.
-_UNRECORDED = re.compile(
-    r"(adapter_)?model(-\d{5})?\.safetensors(\.index\.json)?|(adapter_|generation_|tokenizer_)?config\.json"
-    r"|tokenizer\.json|chat_template\.jinja"
-)
+# What release 0.1.0 wrote, which left no record. Nothing tells whether its small files have been edited since.
+_UNRECORDED_WEIGHTS = re.compile(r"(adapter_)?model(-\d{5})?\.safetensors(\.index\.json)?")
+_UNRECORDED_TEXT = re.compile(r"(adapter_|generation_|tokenizer_)?config\.json|tokenizer\.json|chat_template\.jinja")
 
 
 class Record(msgspec.Struct, frozen=True):
@@ -110,24 +108,24 @@ class ExportFolder:
             elif entry.is_file() and _is_ours(entry, name, record):
                 entry.unlink()
             else:
-                _move(entry, target)
+                _move(entry, target, outdated=record is None and bool(_UNRECORDED_TEXT.fullmatch(name)))
 
 
 def _is_ours(file: Path, name: str, record: Record | None) -> bool:
     if record is None:
-        return bool(_UNRECORDED.fullmatch(name))
+        return bool(_UNRECORDED_WEIGHTS.fullmatch(name))
     return name in record.checksums and record.checksums[name] == checksum(file)
 
 
-def _move(entry: Path, target: Path) -> None:
-    """If the new export has that name, the user's file gets another."""
-    if target.exists():
+def _move(entry: Path, target: Path, *, outdated: bool = False) -> None:
+    """The user's file gets another name if the new export has its own, or if under it tools would misread the model."""
+    if outdated or target.exists():
         if entry.is_file() and target.is_file() and filecmp.cmp(entry, target, shallow=False):
             entry.unlink()
             return
         names = (target.with_name(f"{target.name}.yours-{number}") for number in count(1))
         taken, target = target, next(name for name in names if not name.exists())
-        log.warning("%s was not as the run wrote it, so it is kept as %s", taken, target.name)
+        log.warning("%s may have changes of yours, so it is kept as %s", taken, target.name)
     entry.rename(target)
 
 

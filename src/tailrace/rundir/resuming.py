@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from tailrace.config import describe, plain_settings, public_settings
+from tailrace.config.conflicts.ineffective import unused_in_training
 from tailrace.config.settings import Settings
 from tailrace.errors import InputError
 
@@ -65,7 +66,8 @@ def find_changes(before: Experiment, now: Experiment, first_step: int) -> list[S
             return True
         return key not in _NAMED_BY_CONTENT and _function_names(old[key]) != _function_names(new[key])
 
-    changed = [key for key in new if key not in _PLACES and has_changed(key)]
+    ignored = {*_PLACES, *(unused_in_training(before.settings) & unused_in_training(now.settings))}
+    changed = [key for key in new if key not in ignored and has_changed(key)]
     return [SettingChange(first_step, key, old_shown[key], new_shown[key]) for key in changed]
 
 

@@ -68,7 +68,8 @@ class ToolPool:
         return Close(episode, min(patience_s, self._timeout_s / 2))
 
     def _on_failure(self, request: Request, failure: Failure) -> Outcome:
-        provoked = failure.at_fault and isinstance(request, Step)
+        # Of several steps nothing tells which was the cause, and to excuse them all would reward a crash.
+        provoked = failure.had_begun and isinstance(request, Step)
         if failure.kind == "timeout":
             return Outcome(f"no result within {self._timeout_s:g} s", problem="timeout", provoked=provoked)
         if failure.kind == "crash":

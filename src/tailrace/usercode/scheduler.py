@@ -42,6 +42,8 @@ class Failure:
     """For a crash this is how the process ended, such as "exited with status 3"."""
     at_fault: bool = False
     """Whether this call is known to be the cause."""
+    had_begun: bool = False
+    """Whether it was running, so that it may be the cause."""
 
 
 @dataclass(eq=False)
@@ -54,6 +56,7 @@ class Call:
     ends_session: bool = False
     deadline: float = math.inf
     probed: bool = False
+    overran: bool = False  # it was running when its time ran out, and not held up behind a freeze
     alone: bool = False  # it is being run again, and shares its process with no other
 
 
@@ -159,7 +162,7 @@ class Scheduler:
 
     def answered_probe(self, process: Process, call_id: int) -> None:
         if call := process.calls.pop(call_id, None):
-            self._finish(call, Failure("timeout", at_fault=True))
+            self._finish(call, Failure("timeout", at_fault=call.overran, had_begun=call.overran))
 
     def set_paused(self, process: Process, now: float, *, paused: bool) -> None:
         if process.paused_at is not None:
@@ -186,6 +189,7 @@ class Scheduler:
                     self._lose(process, call, Failure("timeout"))
                 else:
                     call.probed = True
+                    call.overran = call.id in process.running
                     call.deadline = now + self._policy.grace_s
                     self._actions.probe.append((process, call))
 
@@ -212,7 +216,7 @@ class Scheduler:
             call.alone = True
             self._queue.appendleft(call)
         else:
-            self._finish(call, replace(failure, at_fault=at_fault))
+            self._finish(call, replace(failure, at_fault=at_fault, had_begun=call.id in process.running))
 
     def _start_processes(self, now: float) -> None:
         """Starts more processes while calls wait and the calls outnumber the processes."""

@@ -38,18 +38,29 @@ class Unused:
 
 def in_training(settings: Settings) -> dict[str, str]:
     """Return a message for each such setting, by its key."""
-    rules = [*_features(settings), *_policy(settings), *_algorithm(settings), *_distillation(settings)]
-    return _misleading(settings, [*rules, *_scoring(settings)]) | _own_loss(settings)
+    return _misleading(settings, _training_rules(settings)) | _own_loss(settings)
+
+
+def unused_in_training(settings: Settings) -> set[str]:
+    """Return the keys of the settings that this run never reads, whether or not they were chosen."""
+    return {f"{rule.section}.{name}" for rule in _training_rules(settings) for name in rule.names}
 
 
 def in_evaluation(settings: Settings) -> dict[str, str]:
     """Return the same for `tailrace eval`, which takes a training run's settings and ignores most of them."""
-    rules = list(_scoring(settings))
-    for_training = any(key.startswith(("data.train", "train.", "algorithm.")) for key in settings.origins.layers)
-    for_evaluation = any(key.startswith("eval.") for key in settings.origins.layers)
-    if not (for_training or for_evaluation or settings.distill.teacher):
-        rules.append(Unused("rollout", _SAMPLING, "evaluation samples by eval.temperature, eval.top_k and eval.top_p"))
+    rules, layers = list(_scoring(settings)), settings.origins.layers
+    if not settings.distill.teacher:
+        # What comes with the settings of a training run, or of an evaluation, is that run's own.
+        theirs = ("data.train", "train.", "algorithm.", "eval.")
+        last = max((layer for key, layer in layers.items() if key.startswith(theirs)), default=-1)
+        later = [name for name in _SAMPLING if layers.get(f"rollout.{name}", -1) > last]
+        rules.append(Unused("rollout", later, "evaluation samples by eval.temperature, eval.top_k and eval.top_p"))
     return _misleading(settings, rules)
+
+
+def _training_rules(settings: Settings) -> list[Unused]:
+    parts = (_features, _policy, _algorithm, _distillation, _scoring)
+    return [rule for part in parts for rule in part(settings)]
 
 
 def _features(settings: Settings) -> Iterator[Unused]:

@@ -42,6 +42,7 @@ class Engine:
         self._unfinished: dict[Sequence, tuple[Progress, Iterator[float]]] = {}  # each with its random draws
         self.version = 0
         self.sampled_tokens = 0
+        self._max_running = max_running
 
     @property
     def model(self) -> PreTrainedModel:
@@ -71,7 +72,12 @@ class Engine:
             for sequence in next_token_for(node):
                 rows.append(end - 1)
                 sequences.append(sequence)
-        return self._sample(hidden[rows], sequences) if rows else []
+        # Any number of sequences may share one prompt, and the memory plan has room for so many rows of logits.
+        finished = []
+        for start in range(0, len(rows), self._max_running):
+            some = slice(start, start + self._max_running)
+            finished += self._sample(hidden[rows[some]], sequences[some])
+        return finished
 
     def release(self, id: int) -> None:
         self.scheduler.remove(self._sequences.pop(id))

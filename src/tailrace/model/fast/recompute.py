@@ -15,6 +15,12 @@ def recomputable(tensor: Tensor, recipe: Callable[[], Tensor]) -> Tensor:
     return tensor
 
 
+def gathered(tensor: Tensor, rows: Tensor) -> Tensor:
+    """Return `tensor[rows]`. Rows may repeat many times, so the backward pass keeps `tensor` and gathers again."""
+    kept = tensor.detach()
+    return recomputable(tensor.index_select(0, rows), lambda: kept.index_select(0, rows))
+
+
 def keeping_recipes() -> AbstractContextManager[None]:
     """Within this block, an operation that saves a marked tensor, or a view of one, saves its recipe instead."""
     return torch.autograd.graph.saved_tensors_hooks(_pack, _unpack)

@@ -24,8 +24,6 @@ from tailrace.run.workers.sources import open_chat, start_driver
 from tailrace.run.workers.weight_receiver import Receiver
 from tailrace.system.resources import release_freed_memory
 
-_SLOWEST_SYNC = 100e6  # bytes a second
-
 
 def work(plan: Plan, rank: int, link: Link) -> None:
     if roles(plan.settings)[plan.role].has_engine:
@@ -40,7 +38,7 @@ def _generate(plan: Plan, link: Link) -> None:
     chat = open_chat(plan, settings.rollout.stop)
     driver: Driver[tuple[Row, Job]] = start_driver(plan, settings.rollout, chat, events.put)
     engine, receiver = driver.engine, Receiver(plan)
-    sync_s = sum(file.stat().st_size for file in weight_files(plan.model_folder)) / _SLOWEST_SYNC
+    sync_s = sum(file.stat().st_size for file in weight_files(plan.model_folder)) / watchdog.SLOWEST_SYNC
 
     def take(swap: Event) -> None:
         link.doing("syncing", "taking new weights", grace_s=sync_s)

@@ -28,8 +28,6 @@ from tailrace.trainer.peers import Shards
 from tailrace.trainer.policy import Policy
 from tailrace.trainer.step import Trainer
 
-_SLOWEST_DISK, _SLOWEST_SYNC = 2e6, 100e6  # bytes a second
-
 
 class _Peers(comm.Group):
     """The trainers that hold the same part of the model. The link is told when this one waits for the others."""
@@ -72,8 +70,8 @@ def _serve(plan: Plan, policy: Policy, link: Link) -> None:
     peers, published = _join(plan, policy, link), False
     # Of a checkpoint. Writing one, or forcing it to disk, is a single long call.
     size = 12 * sum(parameter.numel() for parameter in policy.model.parameters())
-    saving = partial(link.doing, "saving", grace_s=size / _SLOWEST_DISK)
-    syncing = partial(link.doing, "syncing", grace_s=size / _SLOWEST_SYNC)
+    saving = partial(link.doing, "saving", grace_s=size / watchdog.SLOWEST_DISK)
+    syncing = partial(link.doing, "syncing", grace_s=size / watchdog.SLOWEST_SYNC)
 
     for command in link.commands("scored groups"):
         done = Done()

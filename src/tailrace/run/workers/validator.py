@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from pathlib import Path
 from queue import SimpleQueue
 
 from safetensors.torch import load_file
@@ -44,12 +45,14 @@ def work(plan: Plan, rank: int, link: Link) -> None:
 
     for command in link.commands("a version to validate"):
         assert isinstance(command, Validate)
-        link.doing("generating", f"validating version {command.version}")
         if command.file:
+            reading_s = Path(command.file).stat().st_size / watchdog.SLOWEST_DISK
+            link.doing("syncing", f"loading version {command.version}", grace_s=reading_s)
             driver.engine.prepare(command.version, load_file(command.file))()
             if apart:
                 prepare_swap(apart, {**load_file(command.file)})()
         link.version = command.version
+        link.doing("generating", f"validating version {command.version}")
         groups = _generate(driver, prompts, settings, events, link)
         for group in groups:
             fill_in_text(group, chat)

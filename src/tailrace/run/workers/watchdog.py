@@ -14,6 +14,9 @@ from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
 
+# In bytes a second. Moving weights is a single long call, which gets as much more time as these would need.
+SLOWEST_DISK, SLOWEST_SYNC = 2e6, 100e6
+
 _PACKAGE = str(Path(__file__).parents[2]) + "/"
 
 
