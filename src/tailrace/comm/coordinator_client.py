@@ -47,7 +47,7 @@ class CoordinatorClient:
         """This host's address on the way to the coordinator."""
         _seats.add(self)
         self._send(messages.Join(messages.proof(secret, greeting.nonce), group, self.me, size))
-        threading.Thread(target=self._listen, name="tailrace-seat", daemon=True).start()
+        threading.Thread(target=self._listen, name="tailrace-coordinator-client", daemon=True).start()
         threading.Thread(target=self._beat, args=(greeting, size), name="tailrace-beat", daemon=True).start()
 
     @property

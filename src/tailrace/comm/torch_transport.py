@@ -164,5 +164,5 @@ class TorchTransport:
             except Exception as error:
                 future.set_exception(error)
 
-        threading.Thread(target=call, name="tailrace-fabric", daemon=True).start()
+        threading.Thread(target=call, name="tailrace-transport", daemon=True).start()
         return future

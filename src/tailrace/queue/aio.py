@@ -1,7 +1,7 @@
-"""The `async_` twin of a blocking call: the same code, on a thread of its own.
+"""The `async_` version of a blocking call: the same code, on a thread of its own.
 
 Copies and backends block whoever calls them, so they have to leave the event loop anyway. What a plain thread lacks is
-cancellation. Here a cancelled twin ends its wait at the server, and gives back rows that arrived too late to be seen.
+cancellation. Here a cancelled call ends its wait at the server, and gives back rows that arrived too late to be seen.
 """
 
 import asyncio

@@ -1,4 +1,4 @@
-"""The client. Every call has an `async_` twin, which runs the same code."""
+"""The client. Every call has an `async_` version, which runs the same code."""
 
 import contextlib
 import os

@@ -36,7 +36,7 @@ def _lane(worker: str, changes: list[Change], end_s: float, room: int) -> Lane:
     seconds: dict[State, float] = defaultdict(float)
     state: State = "ended"
     for change, until in zip(changes, [*(change.time_s for change in changes[1:]), end_s], strict=True):
-        if (state, change.state) != ("dead", "starting"):  # the post is empty until the replacement works
+        if (state, change.state) != ("dead", "starting"):  # it counts as dead until the replacement works
             state = change.state
         if state != "ended" and until > change.time_s:
             spans.append((state, change.time_s, until))
