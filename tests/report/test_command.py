@@ -10,7 +10,7 @@ import pytest
 
 from tailrace.report.server import ReportServer
 from tailrace.report.summary import open_runs, summarise
-from tailrace.rundir.control import Response, Snapshot
+from tailrace.rundir.control import ScaleReply, Snapshot
 from tailrace.rundir.directory import RunDirectory
 from tests.report import logs
 
@@ -56,7 +56,7 @@ def test_a_later_format_is_refused(folder, report, words):
 
 def test_a_status_that_was_left_behind_shows_a_kill_and_a_broken_one_nothing(folder):
     run = RunDirectory(folder)
-    run.control.show(Snapshot(2, 9, 2, "step 3", {}, [], Response(), written_at=time.time() - 60))
+    run.control.show(Snapshot(2, 9, 2, "step 3", {}, [], ScaleReply(), written_at=time.time() - 60))
     assert summarise("one", run).status == "killed or suspended while waiting for step 3"
     (folder / "status.json").write_text("")
     assert summarise("one", run).status == "not running"

@@ -6,11 +6,13 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tailrace import InputError
+from tailrace.config import load_settings
 from tailrace.config.settings import Settings
 from tailrace.run.checks import identify
 from tailrace.rundir.checkpoints import Checkpoints, Manifest
 from tailrace.rundir.directory import RunDirectory
 from tailrace.rundir.ledger import Entry
+from tailrace.rundir.resuming import SettingChange
 from tailrace.system.disk import checksum
 
 
@@ -138,6 +140,7 @@ def test_stray_weights_in_a_checkpoint_are_not_loaded_with_it(tmp_path):
 
 def test_damaged_lines_stop_no_resume_and_spoil_no_later_line(tmp_path, caplog):
     with RunDirectory(str(tmp_path)) as directory:
+        directory.write_settings(Settings())
         directory.add_step({"step": 1}, [Entry(0, 0, "trained", 1), Entry(1, 0, "trained", 1)])
         manifest = Manifest(identity={}, step=1, ledger_bytes=directory.flush())
         os.truncate(tmp_path / "ledger.jsonl", manifest.ledger_bytes - 9)
@@ -152,6 +155,7 @@ def test_damaged_lines_stop_no_resume_and_spoil_no_later_line(tmp_path, caplog):
 def test_logs_are_cut_back_to_the_checkpoint_even_with_a_torn_line(tmp_path):
     with RunDirectory(str(tmp_path)) as directory:
         directory.go_back_to(Manifest(identity={}))
+        directory.write_settings(Settings())
         directory.add_metrics({"step": 1})
         directory.add_to_ledger([Entry(0, 0, "trained", 1)])
         manifest = Manifest(identity={}, step=1, ledger_bytes=directory.flush())
@@ -174,3 +178,11 @@ def test_someone_elses_files_are_not_overwritten(tmp_path):
     with pytest.raises(InputError, match=r"would overwrite its config\.yaml"), RunDirectory(str(tmp_path)):
         pass
     assert names(tmp_path) == ["config.yaml"]
+
+
+def test_settings_that_only_lost_steps_had_are_lost_with_them(tmp_path):
+    with RunDirectory(str(tmp_path)) as directory:
+        save(directory.checkpoints, 1)
+        directory.write_settings(Settings(seed=7), [SettingChange(2, "seed", 0, 7)])
+        directory.go_back_to(directory.checkpoints.latest())
+    assert (load_settings(directory.settings_file).seed, directory.setting_changes()) == (0, [])
