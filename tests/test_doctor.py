@@ -59,6 +59,7 @@ def report(tmp_path, monkeypatch):
     return report
 
 
+@pytest.mark.slow
 def test_all_is_well(device):
     status, (*lines, verdict) = doctor("--device", device.type, "--timeout-s", "120")
     assert (status, verdict[:11]) == (0, "All is well"), lines

@@ -82,6 +82,7 @@ def recordings(triton_device, monkeypatch):
     return tapes
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="test_accelerator.py runs the real thing")
 @pytest.mark.parametrize(("family", "sizes"), [("gemma3_text", 2), ("qwen3_moe", 0)])
 def test_recorded_steps_follow_the_responses_and_the_weights(recordings, tiny_model, family, sizes):

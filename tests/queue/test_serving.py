@@ -39,6 +39,7 @@ def command(tmp_path):
         process.communicate()
 
 
+@pytest.mark.slow
 def test_a_served_queue_keeps_its_rows_over_a_restart(command, tmp_path):
     (tmp_path / "queue.yaml").write_text("capacity_bytes: 0\npolling_mode: true\n")
     first, file = command("serve", "queue.yaml", "--checkpoint", "saved"), tmp_path / "queue.address"
@@ -63,6 +64,7 @@ def test_a_served_queue_keeps_its_rows_over_a_restart(command, tmp_path):
             assert client.get_data(take(client, 2))["x"].tolist() == [1, 2]
 
 
+@pytest.mark.slow
 def test_a_unit_that_dies_before_the_last_save_loses_only_its_own_rows(command, client, tmp_path):
     server = command("serve", "capacity_bytes=1MiB", "--checkpoint", "saved")
     server.stdout.readline()
@@ -199,6 +201,7 @@ def test_a_server_stops_whichever_of_its_threads_is_given_the_signal(serve):
     assert status(server) == 0
 
 
+@pytest.mark.slow
 def test_a_wrong_setting_suggests_the_right_one(command):
     process = command("serve", "capacity=1GB")
     assert (process.wait(), process.stderr.read()) == (
