@@ -90,7 +90,7 @@ def one_operation() -> Iterator[None]:
 
 def look(interval_s: float, progress: int) -> Stuck:
     """Find the watched thread that has stood still for longest. Any change in `progress` counts as advancing."""
-    frames, worst = sys._current_frames(), Stuck(0, "")
+    frames, worst = sys._current_frames() if _watches else {}, Stuck(0, "")
     for thread, watch in _watches.copy().items():
         if (frame := frames.get(thread)) is None:
             continue
