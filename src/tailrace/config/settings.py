@@ -76,6 +76,10 @@ class ModelSettings(Section):
     """A Hugging Face hub name or a folder."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """Precision of the arithmetic; `auto` is bfloat16 where the device is fast at it. Updates are always float32."""
+    trust_remote_code: bool = False
+    """Run the Python files that come with a model or a teacher whose architecture transformers does not have."""
+    train_vision: bool = False
+    """Train the vision tower too. The trainer then encodes each image again, with gradients."""
 
 
 class LoraSettings(Section):
@@ -106,6 +110,8 @@ class DataSettings(Section):
     """A system message for the prompts that have none."""
     template_options: dict[str, Any] = {}
     """Arguments for the chat template, such as `enable_thinking` or `tools`."""
+    processor_options: dict[str, Any] = {}
+    """Arguments for a vision model's processor, such as `do_image_splitting` or `max_pixels`."""
 
 
 class RewardSettings(Section):
@@ -221,6 +227,10 @@ class AlgorithmSettings(Section):
     """A value is pushed no further once it has moved this far within a step."""
     value_lr_factor: Positive = 10.0
     """The value head's learning rate is this times `train.lr`."""
+    routing_replay: bool = False
+    """In a mixture of experts, train each token through the experts that sampled it."""
+    router_loss_coef: Amount = 0.0
+    """Weight of a mixture's auxiliary loss, which spreads each response's tokens evenly over the experts."""
 
     @model_validator(mode="before")
     @classmethod
