@@ -10,6 +10,7 @@ from tailrace.engine.builtin import cache, graphs
 from tailrace.engine.builtin.engine import Engine
 from tailrace.group import Segment
 from tailrace.kernels import build, varlen
+from tailrace.kernels.scores import Scores
 from tailrace.model.network import load_model
 from tailrace.model.packed import PackedLayout
 from tests import tiny
@@ -28,7 +29,7 @@ def test_paged_decoding_reads_each_path_within_the_window(triton_device, window,
     query, store, slots = torch.randn(3, heads, dim), torch.randn(200, 2, kv_heads, dim), torch.randperm(200)
     store[slots[150:]] = torch.nan
     inputs = query, store, torch.tensor([2, 3, 4]), torch.tensor(runs), slots, torch.tensor([70, 138, 14])
-    found = decode(*(each.to(triton_device) for each in inputs), window, 0.3).cpu()
+    found = decode(*(each.to(triton_device) for each in inputs), Scores(0.3, window)).cpu()
     for own, path, result in zip(query, paths, found, strict=True):
         seen = torch.cat([slots[slice(*runs[number][:2])] for number in path])[-(window or 999) :]
         keys, values = store[seen].permute(1, 2, 0, 3)
@@ -99,7 +100,7 @@ def test_recorded_steps_follow_the_responses_and_the_weights(recordings, tiny_mo
 def test_sequences_of_varying_length_give_what_the_host_does(device, monkeypatch, window):
     def results(place, dtype):
         layout, inputs = PackedLayout(forest, place), [x.to(place, dtype).requires_grad_() for x in qkv]
-        out = layout.attend(*inputs, 0, window, 0.2)
+        out = layout.attend(*inputs, 0, Scores(0.2, window))
         return [x.float().cpu() for x in (out, *torch.autograd.grad(out, inputs, grad.to(place, dtype)))]
 
     torch.manual_seed(0)
@@ -121,7 +122,7 @@ def test_sequences_of_varying_length_give_what_the_host_does(device, monkeypatch
     grad, *qkv = (torch.randn(107, heads, 64).bfloat16().float() for heads in (4, 4, 2, 2))
     expected = results(tiny.CPU, torch.float32)
     if device == tiny.CPU:
-        monkeypatch.setattr(varlen, "supports", lambda _: True)
+        monkeypatch.setattr(varlen, "supports", lambda *_: True)
         monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", flash)
     dtype, tolerance = (torch.float32, 1e-4) if device == tiny.CPU else (torch.bfloat16, 0.15)
     torch.testing.assert_close(results(device, dtype), expected, atol=tolerance, rtol=0)

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from tailrace.kernels import build, cpu
+from tailrace.kernels.scores import Scores
 from tests import tiny
 
 
@@ -117,9 +118,9 @@ def test_attention_equals_one_dense_mask(dtype, heads, kv_heads, dim, window):
     expected = F.scaled_dot_product_attention(*by_head, visible, scale=0.2, enable_gqa=True).transpose(0, 1)
 
     spans = cpu.Spans(torch.tensor(table), torch.arange(237), positions)
-    results = cpu.attend(qkv, spans, window, 0.2)
+    results = cpu.attend(qkv, spans, Scores(0.2, window))
     assert_close(results[0], expected)
-    found = cpu.attend_backward(qkv, results, grad, spans, window, 0.2)
+    found = cpu.attend_backward(qkv, results, grad, spans, Scores(0.2, window))
     for own, other in zip(found, torch.autograd.grad(expected, exact, grad.double()), strict=True):
         torch.testing.assert_close(
             own.double(), other, atol=3e-5 if dtype == torch.float32 else 0.05, rtol=0.01 * (dtype != torch.float32)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tailrace.group import Segment
+from tailrace.kernels.scores import Scores
 from tailrace.model.network import hidden_states
 from tailrace.model.packed import PackedLayout
 from tailrace.model.runs import lay_out
@@ -86,7 +87,7 @@ def test_in_a_random_forest_a_token_attends_to_its_path_within_the_window(attent
         assert sorted(layout.tokens.tolist() + [paths[leaf][-1] for leaf in leaves]) == list(range(len(visible)))
         torch.manual_seed(seed)
         grad, *qkv = (torch.randn(layout.size, heads, 8, requires_grad=True) for heads in (2, 2, 1, 1))
-        found = layout.attend(*qkv, 0, window, 0.3)
+        found = layout.attend(*qkv, 0, Scores(0.3, window))
         expected = torch.nn.functional.scaled_dot_product_attention(
             *(x.transpose(0, 1) for x in qkv), visible[layout.tokens][:, layout.tokens], scale=0.3, enable_gqa=True
         ).transpose(0, 1)

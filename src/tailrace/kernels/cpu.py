@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tailrace.device import has_matrix_unit, is_cpu
 from tailrace.kernels import build
+from tailrace.kernels.scores import Scores
 
 ACTIVATIONS = {"silu": (1.0, 0.0), "gelu_pytorch_tanh": (1.5957691216, 0.0713548163)}
 """By transformers' name, a and b such that the function is x sigmoid(a x + b x³)."""
@@ -113,21 +114,23 @@ class Spans(NamedTuple):
     """Rows of the keys and values."""
     positions: Tensor
     """[T], of the tokens."""
+    reach: Tensor | None = None
+    """[T], the last position that each token sees: its own, or inside an image the image's last. None: its own."""
 
 
-def attend(qkv: Sequence[Tensor], spans: Spans, window: int | None, scale: float) -> tuple[Tensor, Tensor]:
+def attend(qkv: Sequence[Tensor], spans: Spans, scores: Scores) -> tuple[Tensor, Tensor]:
     """query: [T, heads, d]; key, value: [slots, kv_heads, d] -> [T, heads, d], and log(sum(exp(scores)))."""
     results = qkv[0].new_empty(qkv[0].shape), torch.empty(qkv[0].shape[:2])
-    _attend(qkv, results, spans, window, scale, (0, 0, 0, 0))
+    _attend(qkv, results, spans, scores, (0, 0, 0, 0))
     return results
 
 
 def attend_backward(
-    qkv: Sequence[Tensor], results: Sequence[Tensor], grad: Tensor, spans: Spans, window: int | None, scale: float
+    qkv: Sequence[Tensor], results: Sequence[Tensor], grad: Tensor, spans: Spans, scores: Scores
 ) -> tuple[Tensor, Tensor, Tensor]:
     """For tokens that are each other's keys. Each key is in one span, and a tree's first span has all its tokens."""
     d_query, d_key, d_value = (grad.new_empty(grad.shape) for _ in qkv)
-    _attend(qkv, results, spans, window, scale, (grad.contiguous(), d_query, d_key, d_value))
+    _attend(qkv, results, spans, scores, (grad.contiguous(), d_query, d_key, d_value))
     kv_heads = qkv[1].shape[1]
     return d_query, d_key.unflatten(1, (kv_heads, -1)).sum(2), d_value.unflatten(1, (kv_heads, -1)).sum(2)
 
@@ -136,8 +139,7 @@ def _attend(
     qkv: Sequence[Tensor],
     results: Sequence[Tensor],
     spans: Spans,
-    window: int | None,
-    scale: float,
+    scores: Scores,
     gradients: Sequence[Tensor | int],
 ) -> None:
     tokens, heads, dim = qkv[0].shape
@@ -145,7 +147,9 @@ def _attend(
     qkv = [x if x.stride()[1:] == (dim, 1) else x.contiguous() for x in qkv]
     inputs = qkv[0], qkv[0].stride(0), qkv[1], qkv[1].stride(0), qkv[2], qkv[2].stride(0)
     structure = spans.positions, spans.slots, spans.table, len(spans.table), tokens, heads, qkv[1].shape[1], dim
-    _call("attend", qkv[0].dtype, *inputs, *results, *structure, window or 2**30, float(scale), *gradients)
+    _call(
+        "attend", qkv[0].dtype, *inputs, *results, *structure, scores.window or 2**30, float(scores.scale), *gradients
+    )
 
 
 def softmax_error_(logits: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:

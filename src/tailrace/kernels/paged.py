@@ -6,6 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tailrace.kernels.scores import Scores
+
 
 @triton.jit  # type: ignore[untyped-decorator]
 def _decode(  # type: ignore[no-untyped-def]
@@ -59,8 +61,7 @@ def decode(
     runs: Tensor,
     slots: Tensor,
     positions: Tensor,
-    window: int | None,
-    scale: float,
+    scores: Scores,
 ) -> Tensor:
     """query: [N, heads, d]; store: [slots, 2, kv_heads, d] -> [N, heads, d].
 
@@ -72,5 +73,6 @@ def decode(
     kernel: Any = _decode[size, kv_heads]
     shape = {"KV_HEADS": kv_heads, "SHARING": heads // kv_heads, "DIM": dim, "ROWS": rows, "WIDTH": width}
     keys = min(64, max(16, 16384 // (width * query.itemsize)))  # within any GPU's shared memory
-    kernel(query.contiguous(), store, out, leaves, runs, slots, positions, window or 2**30, scale, **shape, KEYS=keys)
+    window, scale = scores.window or 2**30, scores.scale
+    kernel(query.contiguous(), store, out, leaves, runs, slots, positions, window, scale, **shape, KEYS=keys)
     return out

@@ -6,8 +6,12 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from tailrace.kernels.scores import Scores
 
-def supports(query: Tensor) -> bool:
+
+def supports(query: Tensor, scores: Scores) -> bool:
+    if scores.cap is not None or scores.sinks is not None:
+        return False
     if not (query.is_cuda and query.dtype == torch.bfloat16 and torch.__version__ >= "2.13"):  # for shared KV heads
         return False
     return not torch.version.hip and _has_flash(query.device) and query.shape[2] in (64, 96, 128)
@@ -38,13 +42,20 @@ class Sequences:
         self._ends = [torch.tensor([0, *accumulate(each)], dtype=torch.int32, device=device) for each in lengths]
         self._longest, self._back = [max(each) for each in lengths], -1 if window is None else window - 1
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
         from torch.nn.attention.varlen import varlen_attn
 
         tensors = query.contiguous(), self._gather(key, self._rows), self._gather(value, self._rows)
         (query_ends, key_ends), (queries, keys) = self._ends, self._longest
         result = varlen_attn(
-            *tensors, query_ends, key_ends, queries, keys, scale=scale, window_size=(self._back, 0), enable_gqa=True
+            *tensors,
+            query_ends,
+            key_ends,
+            queries,
+            keys,
+            scale=scores.scale,
+            window_size=(self._back, 0),
+            enable_gqa=True,
         )
         assert isinstance(result, Tensor)
         return result

@@ -11,12 +11,13 @@ from torch import Tensor
 
 from tailrace.group import Segment
 from tailrace.kernels import cpu, varlen
-from tailrace.model.fast.compiled import SpanAttention
+from tailrace.kernels.scores import Scores
+from tailrace.kernels.span_attention import SpanAttention
 from tailrace.model.fast.recompute import gathered
 from tailrace.model.runs import lay_out
 from tailrace.model.tiles import Tiles
 
-_Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]
+_Attend = Callable[[Tensor, Tensor, Tensor, Scores], Tensor]
 
 
 class PackedLayout:
@@ -25,7 +26,7 @@ class PackedLayout:
         self._segments = segments
         self._runs, self._rows = lay_out(segments)
         self._positions = torch.cat([torch.arange(run.position, run.position + len(run)) for run in self._runs])
-        self._plans: dict[int | None, _Attend] = {}
+        self._plans: dict[tuple[int | None, bool], _Attend] = {}
         in_order = sorted(zip(self._rows, segments, strict=True), key=lambda pair: pair[0].start)
         self.size = self._runs[-1].stop
         self.tokens = torch.cat([segment.tokens[: len(rows)] for rows, segment in in_order]).to(device, torch.long)
@@ -40,17 +41,18 @@ class PackedLayout:
             rows += [self._rows[segment.parent][-1], *self._rows[index][: len(segment.tokens) - 1]]
         return torch.tensor(rows, device=self.tokens.device)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: int, window: int | None, scale: float) -> Tensor:
-        if window not in self._plans:
-            self._plans[window] = self._plan(window, query)
-        return self._plans[window](query, key, value, scale)
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: int, scores: Scores) -> Tensor:
+        kind = scores.window, varlen.supports(query, scores)
+        if kind not in self._plans:
+            self._plans[kind] = self._plan(*kind, query)
+        return self._plans[kind](query, key, value, scores)
 
-    def _plan(self, window: int | None, like: Tensor) -> _Attend:
-        if varlen.supports(like):
+    def _plan(self, window: int | None, flash: bool, like: Tensor) -> _Attend:
+        if flash:
             keys = [run.path(run.stop, 0 if window is None else run.position - window + 1) for run in self._runs]
             return varlen.Sequences([len(run) for run in self._runs], keys, window, like.device, gathered)
         if not cpu.supports(like.device):
             return Tiles(self._runs, self._positions, window, like)
         table = [[run.start, run.subtree_stop, run.start, run.stop, run.position] for run in self._runs]
         spans = cpu.Spans(torch.tensor(table), torch.arange(self.size), self._positions)
-        return lambda query, key, value, scale: SpanAttention.apply(query, key, value, spans, window, scale)
+        return SpanAttention(spans)

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from tailrace.device import is_cpu
-from tailrace.model.attention import as_bias, dense_attention, in_view
+from tailrace.kernels.dense import as_bias, dense_attention, in_view
+from tailrace.kernels.scores import Scores
 from tailrace.model.fast.recompute import gathered, recomputable
 from tailrace.model.runs import Run
 
@@ -27,8 +28,10 @@ class _Tile:
 
 
 class Tiles:
-    def __init__(self, runs: list[Run], positions: Tensor, window: int | None, like: Tensor) -> None:
-        """`positions` is on the CPU."""
+    def __init__(
+        self, runs: list[Run], positions: Tensor, window: int | None, like: Tensor, reach: Tensor | None = None
+    ) -> None:
+        """`positions` and `reach`, the last position that each token sees, are [T] and on the CPU."""
         self._positions = positions
         lengths = torch.tensor([len(run) for run in runs])
         self._subtree_stops = torch.tensor([run.subtree_stop for run in runs]).repeat_interleave(lengths)
@@ -37,7 +40,7 @@ class Tiles:
         self._tiles = [tile for neighbours in _neighbours(runs) for tile in self._cut(neighbours, window, like)]
         self._rows, self._dtype = torch.cat([tile.keys for tile in self._tiles]).to(like.device), like.dtype
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
         tiles, rows, dtype = self._tiles, self._rows, query.dtype
         query, key, value = (x.to(self._dtype) for x in (query, key, value))
         # One gather and one split, since the gradient of each separate slice would be a zero-filled copy of the whole.
@@ -48,9 +51,9 @@ class Tiles:
             if tile.bias is None and (skip := len(k) - len(q)):
                 # The causal kernel wants a square. Blank queries stand in for the ancestors', and are dropped.
                 square = torch.cat([q.new_zeros(skip, *q.shape[1:]), q])
-                results.append(dense_attention(square, k, v, None, scale)[skip:])
+                results.append(dense_attention(square, k, v, None, scores)[skip:])
             else:
-                results.append(dense_attention(q, k, v, tile.bias, scale))
+                results.append(dense_attention(q, k, v, tile.bias, scores))
         kept = [result.detach() for result in results]
         return recomputable(torch.cat(results).to(dtype), lambda: torch.cat(kept).to(dtype))
 

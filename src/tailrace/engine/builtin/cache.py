@@ -12,6 +12,7 @@ from tailrace.engine.builtin.prefixes import Node, Slots, Window
 from tailrace.engine.builtin.scheduler import Work
 from tailrace.engine.builtin.spans import shared_spans
 from tailrace.kernels import cpu
+from tailrace.kernels.scores import Scores
 
 
 class _Part(Protocol):
@@ -19,7 +20,7 @@ class _Part(Protocol):
 
     size: int
 
-    def attend(self, query: Tensor, store: Tensor, scale: float) -> Tensor: ...
+    def attend(self, query: Tensor, store: Tensor, scores: Scores) -> Tensor: ...
 
 
 def is_decoding(node: Node, count: int) -> bool:
@@ -43,17 +44,17 @@ class CachedLayout:
         self.positions = torch.tensor(positions, device=self._device)
         self.size = len(tokens)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: int, window: Window, scale: float) -> Tensor:
-        store = self._cache[layer]
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: int, scores: Scores) -> Tensor:
+        store, window = self._cache[layer], scores.window
         if window not in self._plans:
             written = torch.from_numpy(np.concatenate([node.slots[window][-count:] for node, count in self.work]))
             self._plans[window] = written.to(self._device), self._parts(window, store)
         written, parts = self._plans[window]
         store.index_copy_(0, written, torch.stack([key, value], dim=1))
         if len(parts) == 1:
-            return parts[0].attend(query, store, scale)
+            return parts[0].attend(query, store, scores)
         queries = query.split([part.size for part in parts])
-        return torch.cat([part.attend(q, store, scale) for part, q in zip(parts, queries, strict=True)])
+        return torch.cat([part.attend(q, store, scores) for part, q in zip(parts, queries, strict=True)])
 
     def _parts(self, window: Window, store: Tensor) -> list[_Part]:
         if cpu.supports(self._device):
@@ -61,7 +62,7 @@ class CachedLayout:
         chunks = [gathered.Chunk(node, count, window, store) for node, count in self._chunks]
         if self._decoding and runs_triton(self._device):
             leaves, runs, slots = (torch.from_numpy(x).to(self._device) for x in key_runs(self._decoding, window))
-            return [Paged(leaves, runs, slots, self.positions, window), *chunks]
+            return [Paged(leaves, runs, slots, self.positions), *chunks]
         return [*(gathered.Decode(each, window, store) for each in gathered.batches(self._decoding, window)), *chunks]
 
 
@@ -91,11 +92,11 @@ class _Compiled:
         for node, count in work:
             table.append((start, start + count, *keys.add(node)))
             start += count
-        self.size, self._window = start, window
+        self.size = start
         self._spans = cpu.Spans(torch.tensor(table), torch.from_numpy(keys.slots()), positions)
 
-    def attend(self, query: Tensor, store: Tensor, scale: float) -> Tensor:
-        return cpu.attend((query, *store.unbind(1)), self._spans, self._window, scale)[0]
+    def attend(self, query: Tensor, store: Tensor, scores: Scores) -> Tensor:
+        return cpu.attend((query, *store.unbind(1)), self._spans, scores)[0]
 
 
 def key_runs(leaves: list[Node], window: Window) -> tuple[Slots, Slots, Slots]:
@@ -118,10 +119,10 @@ def key_runs(leaves: list[Node], window: Window) -> tuple[Slots, Slots, Slots]:
 class Paged:
     """One token of each of many sequences, by the Triton kernel."""
 
-    def __init__(self, leaves: Tensor, runs: Tensor, slots: Tensor, positions: Tensor, window: Window) -> None:
-        self.size, self._plan = len(leaves), (leaves, runs, slots, positions, window)
+    def __init__(self, leaves: Tensor, runs: Tensor, slots: Tensor, positions: Tensor) -> None:
+        self.size, self._plan = len(leaves), (leaves, runs, slots, positions)
 
-    def attend(self, query: Tensor, store: Tensor, scale: float) -> Tensor:
+    def attend(self, query: Tensor, store: Tensor, scores: Scores) -> Tensor:
         from tailrace.kernels.paged import decode  # Triton is there only if this class is used
 
-        return decode(query, store, *self._plan, scale)
+        return decode(query, store, *self._plan, scores)

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from tailrace.engine.builtin.prefixes import Node, Window
 from tailrace.engine.builtin.spans import Span, shared_spans
-from tailrace.model.attention import as_bias, dense_attention, in_view
+from tailrace.kernels.dense import as_bias, dense_attention, in_view
+from tailrace.kernels.scores import Scores
 
 GATHER_TOKENS = 32768  # most keys gathered at once for decoding, padding included
 _LEVEL_TOKENS = 64  # a shorter shared prefix is read again for each branch, which costs less than a level of its own
@@ -30,16 +31,17 @@ def batches(leaves: list[Node], window: Window) -> Iterator[list[Node]]:
 class Chunk:
     """Several tokens of one node, against its ancestors and itself."""
 
-    def __init__(self, node: Node, count: int, window: Window, like: Tensor) -> None:
+    def __init__(self, node: Node, count: int, window: Window, like: Tensor, reach: Tensor | None = None) -> None:
+        """`reach`, [count] on the CPU, is the last position that each token sees."""
         path = node.path()
         self.size = count
         self._slots = torch.from_numpy(np.concatenate([each.slots[window] for each in path])).to(like.device)
         positions = torch.tensor([position for each in path for position in each.latest(len(each.slots[window]))])
         self._bias = as_bias(in_view(positions[-count:], positions, window), like.dtype, like.device)
 
-    def attend(self, query: Tensor, store: Tensor, scale: float) -> Tensor:
+    def attend(self, query: Tensor, store: Tensor, scores: Scores) -> Tensor:
         key, value = store.index_select(0, self._slots).unbind(1)
-        return dense_attention(query, key, value, self._bias, scale)
+        return dense_attention(query, key, value, self._bias, scores)
 
 
 class Decode:
@@ -56,9 +58,9 @@ class Decode:
         levels = shared_spans([(leaf, 1) for leaf in leaves], _LEVEL_TOKENS)
         self._levels = [_Level(spans, positions, window, store) for spans in levels]
 
-    def attend(self, query: Tensor, store: Tensor, scale: float) -> Tensor:
+    def attend(self, query: Tensor, store: Tensor, scores: Scores) -> Tensor:
         # Query heads that share a KV head go side by side: [kv_heads, leaves, sharing, d].
-        folded = (query.float() * scale).unflatten(1, (store.shape[2], -1)).transpose(0, 1)
+        folded = (query.float() * scores.scale).unflatten(1, (store.shape[2], -1)).transpose(0, 1)
         mixed, mass = self._own.attend(folded, store)
         for level in self._levels:
             shared, shared_mass = level.attend(folded, store)

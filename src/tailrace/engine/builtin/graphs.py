@@ -12,6 +12,7 @@ from tailrace.device import runs_triton
 from tailrace.engine.builtin.cache import Paged, key_runs
 from tailrace.engine.builtin.prefixes import Node, Window
 from tailrace.kernels.capture import Recorder
+from tailrace.kernels.scores import Scores
 from tailrace.model.network import hidden_states
 
 
@@ -60,10 +61,10 @@ class Graphs:
         tokens, positions = self._tokens[: self.size], self._positions[: self.size]
         self._hidden[: self.size] = hidden_states(self._model, tokens, positions, self)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: int, window: Window, scale: float) -> Tensor:
-        store, (written, leaves, runs, slots) = self._cache[layer], self._plans[window]
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: int, scores: Scores) -> Tensor:
+        store, (written, leaves, runs, slots) = self._cache[layer], self._plans[scores.window]
         store[written[: self.size]] = torch.stack([key, value], dim=1)
-        return Paged(leaves[: self.size], runs, slots, self._positions, window).attend(query, store, scale)
+        return Paged(leaves[: self.size], runs, slots, self._positions).attend(query, store, scores)
 
 
 def _fill(tensor: Tensor, values: np.ndarray) -> None:

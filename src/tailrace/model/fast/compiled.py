@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from tailrace.kernels import cpu
+from tailrace.kernels.scores import Scores
 from tailrace.model.attention import Layout
 from tailrace.model.fast import layers
 from tailrace.model.fast.recompute import recomputable
@@ -131,7 +132,7 @@ class Attention(nn.Module):
             )
         rotate = _Rotate.apply if torch.is_grad_enabled() else cpu.rotate_
         query, key, value = self._split(rotate(qkv, *position_embeddings, sum(self._heads[:2])))
-        result = layout.attend(query, key, value, self.layer_idx, self.sliding_window, self.scaling)
+        result = layout.attend(query, key, value, self.layer_idx, Scores(self.scaling, self.sliding_window))
         return project(result.reshape(1, layout.size, -1), [self.o_proj]), None
 
     def _split(self, qkv: Tensor) -> Sequence[Tensor]:
@@ -149,18 +150,3 @@ class _Rotate(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         cos, sin = ctx.angles
         return cpu.rotate_(grad.clone(), cos, sin, ctx.heads, -1.0), None, None, None
-
-
-class SpanAttention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, *how: Any) -> Tensor:
-        """`how` is the rest of `cpu.attend`'s arguments."""
-        out, log_mass = cpu.attend((query, key, value), *how)
-        ctx.save_for_backward(query, key, value, out, log_mass)
-        ctx.how = how
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        *qkv, out, log_mass = ctx.saved_tensors
-        return *cpu.attend_backward(qkv, (out, log_mass), grad, *ctx.how), None, None, None
