@@ -12,7 +12,7 @@ if not torch.cuda.is_available():
 from tailrace.comm import Coordinator
 from tailrace.device import choose_device, is_cpu
 from tailrace.kernels import build, varlen
-from tests import tiny
+from tests import families, tiny
 from tests.kernels.flash import flash
 from tests.sealed import MARK
 
@@ -28,7 +28,13 @@ SLOW_FIXTURES = {"launcher", "room", "spawn", "serve", "two", "old"}
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """tiny_model(family, seed, more_words, **config) -> the folder of such a model."""
-    return functools.cache(lambda *args, **changes: tiny.save(tmp_path_factory.mktemp("model"), *args, **changes))
+
+    @functools.cache
+    def save(family="llama", *args, **changes):
+        module = families if family in families.CONFIGS else tiny
+        return module.save(tmp_path_factory.mktemp("model"), family, *args, **changes)
+
+    return save
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-"""Small random models of every supported family, with a tokenizer that has one token for each word."""
+"""Small random models of the families that are shaped like Llama, with a tokenizer that has one token for each word."""
 
 import torch
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
@@ -9,6 +9,18 @@ from tailrace.model.network import load_model
 CPU = torch.device("cpu")
 EOS = 2
 WORDS = ["<unk>", "<s>", "</s>", "say", "yes", "no", "red", "blue", *"0123456789", *"abcdefghijklmnopqrstuvwxyzABCDEF"]
+SHAPE = {
+    "vocab_size": 64,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "initializer_range": 0.15,
+    "bos_token_id": 1,
+    "eos_token_id": EOS,
+    "pad_token_id": EOS,
+}
 MIXED = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
 FAMILIES = {
     "llama": {"tie_word_embeddings": True},
@@ -27,25 +39,18 @@ SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|pad|>", "<think>", 
 
 def save(folder, family="llama", seed=0, more_words=(), **changes):
     """The model has 64 tokens and the tokenizer 50, as real vocabularies are padded."""
-    shape = {
-        "vocab_size": 64,
-        "hidden_size": 32,
-        "intermediate_size": 48,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "initializer_range": 0.15,
-        "bos_token_id": 1,
-        "eos_token_id": EOS,
-        "pad_token_id": EOS,
-    }
     changes = {name: list(value) if isinstance(value, tuple) else value for name, value in changes.items()}
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **shape | FAMILIES.get(family, {}) | changes))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SHAPE | FAMILIES.get(family, {}) | changes))
     for parameter in model.parameters():
         if parameter.ndim == 1:  # norms and biases start out as constants, which would hide mistakes
             parameter.data += 0.2 * torch.randn_like(parameter)
     model.save_pretrained(folder)
+    save_tokenizer(folder, more_words)
+    return folder
+
+
+def save_tokenizer(folder, more_words=()):
     words = Tokenizer(
         models.WordLevel({word: index for index, word in enumerate([*WORDS, *more_words])}, unk_token="<unk>")
     )
@@ -55,7 +60,6 @@ def save(folder, family="llama", seed=0, more_words=(), **changes):
     )
     tokenizer.chat_template = "<s> {% for message in messages %}{{ message.content }} {% endfor %}"
     tokenizer.save_pretrained(folder)
-    return folder
 
 
 def byte_tokenizer(kind="byte-level"):

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from tailrace import InputError
 from tailrace.model.files import fetch_model, load_tokenizer, stop_tokens, weight_files
-from tailrace.model.network import empty_model
+from tailrace.model.loading import empty_network
 from tailrace.model.tensors import Reader
 from tests import tiny
 
@@ -29,27 +29,22 @@ def test_a_tied_head_is_read_as_transformers_reads_it(folder, stored):
     if stored == "head alone":
         del weights["model.embed_tokens.weight"]
     save_file(weights, folder / "model.safetensors")
-    hollow = empty_model(folder, torch.float32).named_parameters()
+    hollow = empty_network(folder, torch.float32, "eager").named_parameters()
     read = {name: Reader(folder).fill(name, torch.empty(each.shape)) for name, each in hollow}
     torch.testing.assert_close(read, dict(tiny.reference(folder).named_parameters()), atol=0, rtol=0)
-
-
-DYNAMIC = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "mamba"}, "is a mamba model. Supported: llama"),
-        ({"attn_logit_softcapping": 50.0}, "soft-capping of attention scores"),
-        ({"final_logit_softcapping": 30.0}, "soft-capping of logits"),
-        ({"use_bidirectional_attention": True}, "bidirectional attention"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised weights"),
-        ({"rope_parameters": {"full_attention": DYNAMIC, "sliding_attention": DYNAMIC}}, "dynamic RoPE"),
+        ({"model_type": "t5", "is_encoder_decoder": True}, r"is an encoder-decoder \(t5\)"),
+        ({"model_type": "vit"}, "neither a causal language model nor an image-text model"),
+        ({"model_type": "qwen99"}, "'qwen99', which the installed transformers does not know"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(folder, change, message):
-    edit(folder / "config.json", **change)
+    (folder / "config.json").write_text(json.dumps({"model_type": "llama"} | change))
     with pytest.raises(InputError, match=message):
         fetch_model(str(folder))
 

@@ -1,7 +1,7 @@
 """A model's folder: finding it, refusing what cannot be trained, and reading its tokenizer and stop tokens."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -11,17 +11,16 @@ import msgspec
 from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.errors import LocalEntryNotFoundError
 from safetensors import safe_open
-from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase, TokenizersBackend
+from transformers import AutoTokenizer, PreTrainedTokenizerBase, TokenizersBackend
 
 from tailrace.errors import InputError
 from tailrace.model.chat import end_of_turn_token
-
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "gemma3_text")
+from tailrace.model.definition import needs_remote_code, network_class, read_config
 
 INDEX = "model.safetensors.index.json"
 _WEIGHTS = "model.safetensors"
 _TERMS = ("license", "licence", "copying", "notice", "use_policy")
-_FILES = ["*.json", "model*.safetensors", "*.jinja", "*.txt", "*.model"]
+_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 # A pattern's * matches a slash too. These are all folders but additional_chat_templates, as the hub has no negation.
 _OTHER_FOLDERS = ["[!a]*/*", "a[!d]*/*", "ad[!d]*/*"]
 _FURTHER_FILES = [  # that an export carries over
@@ -30,31 +29,48 @@ _FURTHER_FILES = [  # that an export carries over
     "*.py",
     *(f"{case(name)}*" for name in _TERMS for case in (str.upper, str.lower, str.title)),
 ]
-_REFUSED_FEATURES = {
-    "attn_logit_softcapping": "soft-capping of attention scores",
-    "final_logit_softcapping": "soft-capping of logits",
-    "use_bidirectional_attention": "bidirectional attention",
-    "quantization_config": "quantised weights",
-}
 
 
 def on_hub(path: str) -> bool:
     return not Path(path).expanduser().exists()
 
 
-def fetch_model(path: str, revision: str | None = None) -> Path:
-    """The checked folder of a model. Weights are downloaded only once the configuration has been accepted."""
+def fetch_model(
+    path: str,
+    revision: str | None = None,
+    *,
+    trust_remote_code: bool = False,
+    accept: Callable[[Path], object] | None = None,
+) -> Path:
+    """Find or download a model, check it, and return its folder.
+
+    Weights are downloaded only once the configuration has been accepted. `accept` is given the folder at that point,
+    with all of its small files, and refuses the model by raising.
+    """
     folder = Path(path).expanduser()
     if download := on_hub(path):
         with _refusing(path, "is not a folder, and the Hugging Face hub does not serve it"):
             folder = Path(hf_hub_download(path, "config.json", revision=revision)).parent
     _check_no_adapter(path, folder)
     with _refusing(path, "has no readable config.json"):
-        _check_config(path, folder)
+        written = {**json.loads((folder / "config.json").read_bytes())}
+        remote = needs_remote_code(written)
+    if remote and not trust_remote_code:
+        raise InputError(
+            f"model.path: {path} is a {written.get('model_type')} model, which only its own Python files define. "
+            "Read them, and set model.trust_remote_code=true to let them run."
+        )
     if download:
         with _refusing(path, "could not be downloaded"):
-            folder = _download(path, revision)
+            folder = _download(path, revision, weights=False)
         _check_no_adapter(path, folder)
+    with _refusing(path, "has code that cannot be loaded" if remote else "has no readable config.json"):
+        _check_config(path, folder, written)
+    if accept:
+        accept(folder.resolve())
+    if download:
+        with _refusing(path, "could not be downloaded"):
+            folder = _download(path, revision, weights=True)
     if not ((folder / _WEIGHTS).exists() or (folder / INDEX).exists()):
         raise InputError(f"model.path: {path} has no {_WEIGHTS} and no {INDEX}; pickled (.bin) weights are not read")
     with _refusing(path, f"has a damaged {INDEX}"):
@@ -65,12 +81,13 @@ def fetch_model(path: str, revision: str | None = None) -> Path:
     return folder.resolve()
 
 
-def _download(name: str, revision: str | None) -> Path:
+def _download(name: str, revision: str | None, weights: bool) -> Path:
     download = partial(snapshot_download, name, revision=revision)
+    needed = [*_FILES, "model*.safetensors"] if weights else _FILES
     try:
-        return Path(download(allow_patterns=_FILES + _FURTHER_FILES, ignore_patterns=_OTHER_FOLDERS))
+        return Path(download(allow_patterns=needed + _FURTHER_FILES, ignore_patterns=_OTHER_FOLDERS))
     except LocalEntryNotFoundError:  # offline, a cache that has only what it takes to load the model will do
-        return Path(download(allow_patterns=_FILES, ignore_patterns="*/*"))
+        return Path(download(allow_patterns=needed, ignore_patterns="*/*"))
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -137,26 +154,19 @@ def _check_no_adapter(path: str, folder: Path) -> None:
     )
 
 
-def _check_config(path: str, folder: Path) -> None:
-    written = json.loads((folder / "config.json").read_bytes())
-    family = written.get("model_type")
-    if family not in FAMILIES:
-        raise InputError(f"model.path: {path} is a {family} model. Supported: {', '.join(FAMILIES)}.")
-    config = AutoConfig.from_pretrained(folder)
-    features = [feature for key, feature in _REFUSED_FEATURES.items() if getattr(config, key, None)]
-    # These rescale by the longest sequence in a batch, so a token's result would depend on its neighbours.
-    rope = config.rope_parameters
-    _check_rope_theta(path, written.get("rope_parameters") or {}, rope)
-    for parameters in [rope] if "rope_type" in rope else filter(None, rope.values()):
-        if parameters["rope_type"] in ("dynamic", "longrope"):
-            features.append(f"{parameters['rope_type']} RoPE scaling")
-    if features:
-        raise InputError(f"model.path: {path} uses {' and '.join(features)}, which Tailrace does not support")
+def _check_config(path: str, folder: Path, written: dict[str, Any]) -> None:
+    config = read_config(folder)
+    network_class(config)
+    if written.get("quantization_config"):
+        raise InputError(f"model.path: {path} uses quantised weights, which Tailrace does not support")
+    text = config.get_text_config(decoder=True)
+    stored = written if text is config else written.get("text_config") or {}
+    _check_rope_theta(path, stored.get("rope_parameters") or {}, getattr(text, "rope_parameters", None) or {})
 
 
 def _check_rope_theta(path: str, written: dict[str, Any], read: dict[str, Any]) -> None:
     """A `rope_scaling` that is added to a file replaces its `rope_parameters`, and the theta in them is then lost."""
-    if "rope_theta" in written and written["rope_theta"] != read.get("rope_theta"):
+    if "rope_theta" in written and "rope_type" in read and written["rope_theta"] != read.get("rope_theta"):
         raise InputError(
             f"model.path: {path} has rope_theta {written['rope_theta']:g} in the rope_parameters of its config.json, "
             f"but transformers reads {read.get('rope_theta')}: move what rope_scaling says into rope_parameters"
