@@ -48,6 +48,8 @@ class Prompt(msgspec.Struct, frozen=True):
     tools: list[Any] | None = None
     responses: list[str] = []
     """Responses that the data gives."""
+    images: list[bytes] = []
+    """Encoded image files, in order. In `tokens` each has its placeholder, expanded as the model's processor does."""
 
 
 class Episode(msgspec.Struct):
