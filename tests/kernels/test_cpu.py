@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from tailrace.kernels import build, cpu
 from tailrace.kernels.scores import Scores
 from tests import tiny
+from tests.kernels import plain
 
 
 @functools.cache
@@ -125,6 +126,22 @@ def test_attention_equals_one_dense_mask(dtype, heads, kv_heads, dim, window):
         torch.testing.assert_close(
             own.double(), other, atol=3e-5 if dtype == torch.float32 else 0.05, rtol=0.01 * (dtype != torch.float32)
         )
+
+
+def test_attention_with_a_cap_sinks_and_an_image_equals_the_formula(dtype):
+    positions = torch.arange(100)
+    reach = torch.where((positions >= 30) & (positions < 75), 74, positions)
+    visible = (positions <= reach[:, None]) & (positions > positions[:, None] - 20)
+    grad, *qkv = (torch.randn(100, heads, 20).to(dtype) for heads in (4, 4, 2, 2))
+    exact, scores = [x.double().requires_grad_() for x in qkv], Scores(0.4, 20, 3.0, torch.randn(4))
+    expected = plain.attention(*exact, visible, scores)
+
+    spans = cpu.Spans(torch.tensor([[0, 100, 0, 100, 0]]), positions, positions, reach)
+    results = cpu.attend(qkv, spans, scores)
+    assert_close(results[0], expected)
+    found = cpu.attend_backward(qkv, results, grad, spans, scores)
+    for own, other in zip(found, torch.autograd.grad(expected, exact, grad.double()), strict=True):
+        assert_close(own, other, roundings=3)
 
 
 @pytest.mark.parametrize("size", [1, 50, 3001])

@@ -108,7 +108,7 @@ class Spans(NamedTuple):
     table: Tensor
     """[S, 5]: the start and stop of a run of tokens, those of a run of `slots`, and the position of its first key.
 
-    A token sees the keys of every span that it is in, if their positions are not after its own nor out of its window.
+    A token sees the keys of every span that it is in, if they are neither past its reach nor out of its window.
     """
     slots: Tensor
     """Rows of the keys and values."""
@@ -128,7 +128,10 @@ def attend(qkv: Sequence[Tensor], spans: Spans, scores: Scores) -> tuple[Tensor,
 def attend_backward(
     qkv: Sequence[Tensor], results: Sequence[Tensor], grad: Tensor, spans: Spans, scores: Scores
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """For tokens that are each other's keys. Each key is in one span, and a tree's first span has all its tokens."""
+    """For tokens that are each other's keys. Each key is in one span, and a tree's first span has all its tokens.
+
+    The sinks are not read, since the second of the results holds all that they did. See `sinks_gradient` for theirs.
+    """
     d_query, d_key, d_value = (grad.new_empty(grad.shape) for _ in qkv)
     _attend(qkv, results, spans, scores, (grad.contiguous(), d_query, d_key, d_value))
     kv_heads = qkv[1].shape[1]
@@ -143,13 +146,16 @@ def _attend(
     gradients: Sequence[Tensor | int],
 ) -> None:
     tokens, heads, dim = qkv[0].shape
-    assert len(spans.positions) == tokens and qkv[0].dtype == qkv[1].dtype == qkv[2].dtype
+    reach = spans.positions if spans.reach is None else spans.reach.contiguous()
+    assert len(spans.positions) == len(reach) == tokens and reach.dtype == torch.long
+    assert qkv[0].dtype == qkv[1].dtype == qkv[2].dtype and qkv[1].shape == qkv[2].shape and qkv[1].shape[2] == dim
+    assert scores.sinks is None or scores.sinks.shape == (heads,)
+    sinks = 0 if scores.sinks is None else scores.sinks.float().contiguous()
     qkv = [x if x.stride()[1:] == (dim, 1) else x.contiguous() for x in qkv]
     inputs = qkv[0], qkv[0].stride(0), qkv[1], qkv[1].stride(0), qkv[2], qkv[2].stride(0)
-    structure = spans.positions, spans.slots, spans.table, len(spans.table), tokens, heads, qkv[1].shape[1], dim
-    _call(
-        "attend", qkv[0].dtype, *inputs, *results, *structure, scores.window or 2**30, float(scores.scale), *gradients
-    )
+    structure = spans.positions, reach, spans.slots, spans.table, len(spans.table), tokens, heads, qkv[1].shape[1], dim
+    constants = scores.window or 2**30, float(scores.scale), float(scores.cap or 0)
+    _call("attend", qkv[0].dtype, *inputs, *results, sinks, *structure, *constants, *gradients)
 
 
 def softmax_error_(logits: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:

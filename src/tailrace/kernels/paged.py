@@ -18,8 +18,10 @@ def _decode(  # type: ignore[no-untyped-def]
     runs,
     slots,
     positions,
+    sinks,
     window,
     scale,
+    CAP: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SHARING: tl.constexpr,
     DIM: tl.constexpr,
@@ -34,6 +36,10 @@ def _decode(  # type: ignore[no-untyped-def]
     queries = tl.load(query + place, real, other=0.0)
     oldest = tl.load(positions + sequence) - window + 1
     top, mass = tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32)
+    if sinks is not None:  # each is a first key, whose value is 0
+        own = tl.arange(0, ROWS)
+        top = tl.maximum(top, tl.load(sinks + head * SHARING + own, own < SHARING, other=0.0).to(tl.float32))
+        mass += 1.0
     total = tl.zeros([ROWS, WIDTH], tl.float32)
     number = tl.load(leaves + sequence)
     while number >= 0:
@@ -44,7 +50,11 @@ def _decode(  # type: ignore[no-untyped-def]
             slot = tl.load(slots + start + tl.arange(0, KEYS), seen, other=0)
             at, held = store + (slot[:, None] * 2 * KV_HEADS + head) * DIM + columns, seen[:, None] & (columns < DIM)
             keys, values = tl.load(at, held, other=0.0), tl.load(at + KV_HEADS * DIM, held, other=0.0)
-            scores = tl.where(seen[None, :], tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale, -1e30)
+            scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
+            if CAP is not None:  # CAP * tanh(scores / CAP). Triton's own tanh is in each maker's library.
+                decay = tl.exp(tl.abs(scores) * (-2.0 / CAP))
+                scores = tl.where(scores < 0, -CAP, CAP) * (1.0 - decay) / (1.0 + decay)
+            scores = tl.where(seen[None, :], scores, -1e30)
             higher = tl.maximum(top, tl.max(scores, 1))
             weights, shrink = tl.exp(scores - higher[:, None]), tl.exp(top - higher)
             total = total * shrink[:, None] + tl.dot(weights.to(values.dtype), values, input_precision="ieee")
@@ -73,6 +83,7 @@ def decode(
     kernel: Any = _decode[size, kv_heads]
     shape = {"KV_HEADS": kv_heads, "SHARING": heads // kv_heads, "DIM": dim, "ROWS": rows, "WIDTH": width}
     keys = min(64, max(16, 16384 // (width * query.itemsize)))  # within any GPU's shared memory
-    window, scale = scores.window or 2**30, scores.scale
-    kernel(query.contiguous(), store, out, leaves, runs, slots, positions, window, scale, **shape, KEYS=keys)
+    sinks = None if scores.sinks is None else scores.sinks.contiguous()
+    constants = scores.window or 2**30, float(scores.scale), None if scores.cap is None else float(scores.cap)
+    kernel(query.contiguous(), store, out, leaves, runs, slots, positions, sinks, *constants, **shape, KEYS=keys)
     return out

@@ -16,3 +16,12 @@ class Scores:
     """A soft cap, as in Gemma 2: after scaling, each score s becomes cap * tanh(s / cap)."""
     sinks: Tensor | None = None
     """[heads], as in gpt-oss: one more logit in each head's softmax, which has no value. It gets a gradient."""
+
+
+def sinks_gradient(sinks: Tensor, log_mass: Tensor, out: Tensor, grad: Tensor) -> Tensor:
+    """sinks: [heads]; log_mass: [T, heads], with the sinks in it; out and its gradient: [T, heads, d] -> [heads].
+
+    A sink is a key whose value is 0, so its logit's gradient is minus its weight times dO . O.
+    """
+    weights = (sinks.float() - log_mass).exp()
+    return -(weights * (grad.float() * out.float()).sum(-1)).sum(0)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from tailrace.kernels.scores import Scores
 
 
 def supports(query: Tensor, scores: Scores) -> bool:
-    if scores.cap is not None or scores.sinks is not None:
+    if scores.cap is not None:  # torch's call of FlashAttention has no argument for it
         return False
     if not (query.is_cuda and query.dtype == torch.bfloat16 and torch.__version__ >= "2.13"):  # for shared KV heads
         return False
@@ -43,19 +44,28 @@ class Sequences:
         self._longest, self._back = [max(each) for each in lengths], -1 if window is None else window - 1
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
+        """query: [T, heads, d]; key, value: [T, kv_heads, d] -> [T, heads, d]."""
+        assert scores.cap is None
+        if scores.sinks is None:
+            result: Tensor = self._flash(query, key, value, scores.scale)
+            return result
+        from torch.nn.attention.varlen import AuxRequest
+
+        out, log_mass = self._flash(query, key, value, scores.scale, return_aux=AuxRequest(lse=True))
+        log_mass = log_mass.detach().T
+        if query.requires_grad or key.requires_grad:
+            # The kernel passes no gradient through log(sum(exp(scores))). That gradient is the scores' own, averaged by
+            # fixed weights, so the query's product with its mean key has the same one.
+            mean_key = self._flash(query.detach(), key.detach(), key, scores.scale)
+            mean_score = (query * mean_key).sum(-1, dtype=torch.float32) * scores.scale
+            log_mass = log_mass + (mean_score - mean_score.detach())
+        kept = torch.sigmoid(log_mass - scores.sinks.float())  # the share of the softmax that the sink leaves
+        return torch.mul(out, kept[..., None]).to(out.dtype)
+
+    def _flash(self, query: Tensor, key: Tensor, value: Tensor, scale: float, **options: Any) -> Any:
         from torch.nn.attention.varlen import varlen_attn
 
         tensors = query.contiguous(), self._gather(key, self._rows), self._gather(value, self._rows)
         (query_ends, key_ends), (queries, keys) = self._ends, self._longest
-        result = varlen_attn(
-            *tensors,
-            query_ends,
-            key_ends,
-            queries,
-            keys,
-            scale=scores.scale,
-            window_size=(self._back, 0),
-            enable_gqa=True,
-        )
-        assert isinstance(result, Tensor)
-        return result
+        options |= {"scale": scale, "window_size": (self._back, 0), "enable_gqa": True}
+        return varlen_attn(*tensors, query_ends, key_ends, queries, keys, **options)

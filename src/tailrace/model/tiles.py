@@ -32,7 +32,7 @@ class Tiles:
         self, runs: list[Run], positions: Tensor, window: int | None, like: Tensor, reach: Tensor | None = None
     ) -> None:
         """`positions` and `reach`, the last position that each token sees, are [T] and on the CPU."""
-        self._positions = positions
+        self._positions, self._reach = positions, positions if reach is None else reach
         lengths = torch.tensor([len(run) for run in runs])
         self._subtree_stops = torch.tensor([run.subtree_stop for run in runs]).repeat_interleave(lengths)
         # On tiles this small, the CPU's bfloat16 kernel takes twice as long to go backward.
@@ -46,33 +46,32 @@ class Tiles:
         # One gather and one split, since the gradient of each separate slice would be a zero-filled copy of the whole.
         queries = query.split([len(tile.queries) for tile in tiles])
         keys, values = (gathered(x, rows).split([len(tile.keys) for tile in tiles]) for x in (key, value))
-        results = []
-        for tile, q, k, v in zip(tiles, queries, keys, values, strict=True):
-            if tile.bias is None and (skip := len(k) - len(q)):
-                # The causal kernel wants a square. Blank queries stand in for the ancestors', and are dropped.
-                square = torch.cat([q.new_zeros(skip, *q.shape[1:]), q])
-                results.append(dense_attention(square, k, v, None, scores)[skip:])
-            else:
-                results.append(dense_attention(q, k, v, tile.bias, scores))
+        parts = zip(tiles, queries, keys, values, strict=True)
+        results = [dense_attention(q, k, v, tile.bias, scores) for tile, q, k, v in parts]
         kept = [result.detach() for result in results]
         return recomputable(torch.cat(results).to(dtype), lambda: torch.cat(kept).to(dtype))
 
     def _cut(self, neighbours: list[Run], window: int | None, like: Tensor) -> Iterator[_Tile]:
-        """Make one tile of some short runs, or of a long one that its window does not cut. Otherwise make several."""
+        """Make one tile of some short runs, or of a long one that is plainly causal. Otherwise make several."""
         first, stop = neighbours[0], neighbours[-1].stop
         fits = window is None or first.position + stop - first.start <= window
-        if len(neighbours) == 1 and fits and (first.parent is None or len(first) > max(_LONG, first.position)):
+        ahead = self._reach[first.start : stop] - self._positions[first.start : stop]  # rows seen after one's own
+        causal = len(neighbours) == 1 and fits and not ahead.any()
+        if causal and (first.parent is None or len(first) > max(_LONG, first.position)):
             yield _Tile(range(first.start, stop), first.path(stop), None)
             return
         stride = stop - first.start if fits else max(_SHORT, window or 0)
+        if ahead.any() and len(neighbours) == 1:  # a whole prompt may be here, and half of its one mask would be wasted
+            stride = min(stride, _LONG)
         for start in range(first.start, stop, stride):
             queries = range(start, min(start + stride, stop))
             rows = torch.arange(queries.start, queries.stop)
             # Depth first, whatever these rows see before the tile is on the path to the first of them.
             oldest = 0 if window is None else int(self._positions[rows].min()) - window + 1
-            keys = torch.cat([first.path(start, oldest), rows])
-            visible = in_view(self._positions[rows], self._positions[keys], window)
-            visible &= (keys <= rows[:, None]) & (rows[:, None] < self._subtree_stops[keys])
+            last_rows = rows + ahead[rows - first.start]
+            keys = torch.cat([first.path(start, oldest), torch.arange(start, int(last_rows.max()) + 1)])
+            visible = in_view(self._positions[rows], self._positions[keys], window, self._reach[rows])
+            visible &= (keys <= last_rows[:, None]) & (rows[:, None] < self._subtree_stops[keys])
             seen = visible.any(0)
             yield _Tile(queries, keys[seen], as_bias(visible[:, seen], like.dtype, like.device))
 

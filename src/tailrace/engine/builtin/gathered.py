@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tailrace.engine.builtin.prefixes import Node, Window
 from tailrace.engine.builtin.spans import Span, shared_spans
-from tailrace.kernels.dense import as_bias, dense_attention, in_view
+from tailrace.kernels.dense import as_bias, dense_attention, in_view, soft_cap_
 from tailrace.kernels.scores import Scores
 
 GATHER_TOKENS = 32768  # most keys gathered at once for decoding, padding included
@@ -37,7 +37,7 @@ class Chunk:
         self.size = count
         self._slots = torch.from_numpy(np.concatenate([each.slots[window] for each in path])).to(like.device)
         positions = torch.tensor([position for each in path for position in each.latest(len(each.slots[window]))])
-        self._bias = as_bias(in_view(positions[-count:], positions, window), like.dtype, like.device)
+        self._bias = as_bias(in_view(positions[-count:], positions, window, reach), like.dtype, like.device)
 
     def attend(self, query: Tensor, store: Tensor, scores: Scores) -> Tensor:
         key, value = store.index_select(0, self._slots).unbind(1)
@@ -61,11 +61,13 @@ class Decode:
     def attend(self, query: Tensor, store: Tensor, scores: Scores) -> Tensor:
         # Query heads that share a KV head go side by side: [kv_heads, leaves, sharing, d].
         folded = (query.float() * scores.scale).unflatten(1, (store.shape[2], -1)).transpose(0, 1)
-        mixed, mass = self._own.attend(folded, store)
+        mixed, mass = self._own.attend(folded, store, scores.cap)
         for level in self._levels:
-            shared, shared_mass = level.attend(folded, store)
+            shared, shared_mass = level.attend(folded, store, scores.cap)
             mixed = torch.lerp(mixed, shared, torch.sigmoid(shared_mass - mass))
             mass = torch.logaddexp(mass, shared_mass)
+        if scores.sinks is not None:  # one more part, whose result is 0
+            mixed = mixed * torch.sigmoid(mass - scores.sinks.view(store.shape[2], 1, -1, 1))
         return mixed.transpose(0, 1).flatten(1, 2).to(query.dtype)
 
 
@@ -84,9 +86,9 @@ class _Level:
         # A leaf that has no ancestor this deep is given some other's result, with no mass.
         self._bias = as_bias(torch.from_numpy(cells >= 0)[:, None, None], torch.float32, store.device)
 
-    def attend(self, query: Tensor, store: Tensor) -> tuple[Tensor, Tensor]:
+    def attend(self, query: Tensor, store: Tensor, cap: float | None) -> tuple[Tensor, Tensor]:
         """query: [kv_heads, leaves, sharing, d] -> the result in that shape, and log(sum(exp(scores)))."""
-        result, mass = self._keys.attend(query.index_select(1, self._to_grid), store)
+        result, mass = self._keys.attend(query.index_select(1, self._to_grid), store, cap)
         return result.index_select(1, self._from_grid), mass.index_select(1, self._from_grid) + self._bias
 
 
@@ -115,12 +117,12 @@ class _Keys:
         rows = torch.from_numpy(slots).flatten() * vectors + torch.arange(vectors)[:, None]
         return cls(rows.flatten().to(store.device), as_bias(visible[:, :, None], torch.float32, store.device))
 
-    def attend(self, query: Tensor, store: Tensor) -> tuple[Tensor, Tensor]:
+    def attend(self, query: Tensor, store: Tensor, cap: float | None) -> tuple[Tensor, Tensor]:
         """query: [kv_heads, B * Q, sharing, d] -> the result in that shape, and log(sum(exp(scores)))."""
         batch, queries, _, keys = self.bias.shape
         kv_heads, _, sharing, dim = query.shape
         key, value = store.view(-1, dim).index_select(0, self.rows).float().view(2, kv_heads * batch, keys, dim)
-        scores = torch.bmm(query.reshape(kv_heads * batch, -1, dim), key.mT)
+        scores = soft_cap_(torch.bmm(query.reshape(kv_heads * batch, -1, dim), key.mT), cap)
         scores.view(kv_heads, batch, queries, sharing, keys).add_(self.bias)
         weights = scores.softmax(-1)
         mass = scores.amax(-1) - weights.amax(-1).log()

@@ -57,23 +57,38 @@ struct Heads {
 template <class T>
 struct Attention {
     Heads<T> query, key, value, out;
-    float* log_mass;  // [tokens, heads]: log(sum(exp(scores)))
-    const long *positions, *slots;
+    float* log_mass;     // [tokens, heads]: log(sum(exp(scores))), of which the sink is one
+    const float* sinks;  // [heads], or null
+    const long *positions, *reach, *slots;
     const Span* spans;
     long span_count, tokens, heads, sharing, window;
-    float scale;
+    float scale, cap;  // a cap of 0 is none
 
     // Whether any of these tokens sees any of `size` keys, of which the first has this position.
     bool sees(long start, long stop, long position, long size) const {
-        return std::any_of(positions + start, positions + stop,
-                           [&](long own) { return own >= position && own - window < position + size - 1; });
+        for (long token = start; token < stop; token++)
+            if (reach[token] >= position && positions[token] - window < position + size - 1) return true;
+        return false;
+    }
+
+    // Changes products of queries and keys so that, once scaled, each s has become cap * tanh(s / cap).
+    void soft_cap(Block products, long rows, long size) const {
+        const float inward = scale / cap, outward = cap / scale;
+        for (long i = 0; i < rows; i++)
+            for (long j = 0; j < size; j += LANES) {
+                const Floats x = load(products[i] + j) * inward, square = x * x;
+                // Near 0 the closed form is a difference of like numbers, so Taylor's series serves there.
+                Floats series = all(62.f / 2835);
+                for (float term : {-17.f / 315, 2.f / 15, -1.f / 3, 1.f}) series = series * square + term;
+                store(products[i] + j, (square < 0.09f ? x * series : 1.f - 2.f / (exp(x + x) + 1.f)) * outward);
+            }
     }
 
     // The scores of one vector of those keys, with -inf for the ones that the token does not see.
     INLINE Floats masked(const float* scores, long first, long token, long position, long size) const {
-        const long last = positions[token] - position;
+        const long own = positions[token] - position, last = reach[token] - position;
         const Ints index = lane_numbers() + int(first);
-        const int stop = std::min(last + 1, size), start = std::max(last + 1 - window, 0L);
+        const int stop = std::min(last + 1, size), start = std::max(own + 1 - window, 0L);
         return (Words)(index - start) < unsigned(std::max(stop - start, 0)) ? load(scores + first) * scale
                                                                             : all(-INFINITY);
     }
@@ -108,6 +123,9 @@ struct Attention {
         float* tops = scratch.take(rows);
         std::fill_n(sums.start, rows * width, 0), std::fill_n(masses.start, rows * LANES, 0);
         std::fill_n(tops, rows, -1e30f);
+        if (sinks)  // each is a first key, whose value is 0
+            for (long r = 0; r < rows; r++)
+                tops[r] = std::max(sinks[kv_head * sharing + r % sharing], tops[r]), masses[r][0] = 1;
         for (long r = 0; r < rows; r++) query.copy(start + r / sharing, kv_head * sharing + r % sharing, queries[r]);
 
         for (const Span* span = spans; span < spans + span_count; span++) {
@@ -121,6 +139,7 @@ struct Attention {
                     const long count = std::min(QUERIES, end - r);
                     if (!sees(start + r / sharing, start + ceil_div(r + count, sharing), position, size)) continue;
                     multiply<T>(queries.from(r).as_left(), keys, scores, count, size, query.words(), false);
+                    if (cap) soft_cap(scores, count, size);
                     for (long i = 0; i < count; i++) {
                         const long token = start + int(r + i) / int(sharing);
                         Floats seen[KEYS / LANES], highest = all(tops[r + i]);
@@ -196,12 +215,17 @@ struct Attention {
                     multiply<T>(query_words.from(r).as_left(), key_columns, weights, count, size, query.words(), false);
                     multiply<T>(d_out_words.from(r).as_left(), value_columns, d_scores, count, size, query.words(),
                                 false);
+                    if (cap) soft_cap(weights, count, size);
                     for (long i = 0; i < count; i++)
                         for (long j = 0; j < size; j += LANES) {
                             const float total = log_mass[(token + i) * heads + head];
                             const Floats weight = exp(masked(weights[i], j, token + i, position, size) - total);
-                            store(weights[i] + j, weight);
-                            store(d_scores[i] + j, weight * (load(d_scores[i] + j) - along[r + i]));
+                            Floats d_score = weight * (load(d_scores[i] + j) - along[r + i]);
+                            if (cap) {
+                                const Floats tanh = load(weights[i] + j) * (scale / cap);
+                                d_score *= 1.f - tanh * tanh;
+                            }
+                            store(weights[i] + j, weight), store(d_scores[i] + j, d_score);
                         }
                     multiply(weights.transposed(), d_out.from(r), d_values, size, width, count, true);
                     multiply(d_scores.transposed(), queries.from(r), d_keys, size, width, count, true);

@@ -26,14 +26,14 @@ EXPORT product(long half, void* a, long a_line, long a_step, void* b, long b_lin
 
 // With `d_out` it goes backward, from the `out` and `log_mass` that it wrote before.
 EXPORT attend(long half, void* query, long query_row, void* key, long key_row, void* value, long value_row, void* out,
-              float* log_mass, long* positions, long* slots, Span* spans, long span_count, long tokens, long heads,
-              long kv_heads, long dim, long window, double scale, void* d_out, void* d_query, void* d_key,
-              void* d_value) {
+              float* log_mass, float* sinks, long* positions, long* reach, long* slots, Span* spans, long span_count,
+              long tokens, long heads, long kv_heads, long dim, long window, double scale, double cap, void* d_out,
+              void* d_query, void* d_key, void* d_value) {
     TYPED({
         auto whole = [&](void* start) { return Heads<T>{(T*)start, heads * dim, dim}; };
         const Attention<T> attention{{(T*)query, query_row, dim}, {(T*)key, key_row, dim}, {(T*)value, value_row, dim},
-                                     whole(out), log_mass, positions, slots, spans, span_count, tokens, heads,
-                                     heads / kv_heads, window, float(scale)};
+                                     whole(out), log_mass, sinks, positions, reach, slots, spans, span_count, tokens,
+                                     heads, heads / kv_heads, window, float(scale), float(cap)};
         d_out ? attention.backward({whole(d_out), whole(d_query), whole(d_key), whole(d_value)}) : attention.forward();
     })
 }
