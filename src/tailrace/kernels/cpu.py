@@ -147,7 +147,7 @@ def _attend(
 ) -> None:
     tokens, heads, dim = qkv[0].shape
     reach = spans.positions if spans.reach is None else spans.reach.contiguous()
-    assert len(spans.positions) == len(reach) == tokens and reach.dtype == torch.long
+    assert spans.positions.shape == reach.shape == (tokens,) and reach.dtype == torch.long
     assert qkv[0].dtype == qkv[1].dtype == qkv[2].dtype and qkv[1].shape == qkv[2].shape and qkv[1].shape[2] == dim
     assert scores.sinks is None or scores.sinks.shape == (heads,)
     sinks = 0 if scores.sinks is None else scores.sinks.float().contiguous()

@@ -72,7 +72,7 @@ struct Attention {
     }
 
     // Changes products of queries and keys so that, once scaled, each s has become cap * tanh(s / cap).
-    void soft_cap(Block products, long rows, long size) const {
+    __attribute__((noinline)) void soft_cap(Block products, long rows, long size) const {
         const float inward = scale / cap, outward = cap / scale;
         for (long i = 0; i < rows; i++)
             for (long j = 0; j < size; j += LANES) {
@@ -84,13 +84,20 @@ struct Attention {
             }
     }
 
-    // The scores of one vector of those keys, with -inf for the ones that the token does not see.
-    INLINE Floats masked(const float* scores, long first, long token, long position, long size) const {
-        const long own = positions[token] - position, last = reach[token] - position;
-        const Ints index = lane_numbers() + int(first);
-        const int stop = std::min(last + 1, size), start = std::max(own + 1 - window, 0L);
-        return (Words)(index - start) < unsigned(std::max(stop - start, 0)) ? load(scores + first) * scale
-                                                                            : all(-INFINITY);
+    // The stretch of a block of keys that one token sees.
+    struct View {
+        int start, count;
+        // One vector of its scores, with -inf for the keys that it does not see.
+        INLINE Floats masked(const float* products, long first, float scale) const {
+            const Ints index = lane_numbers() + int(first);
+            return (Words)(index - start) < unsigned(count) ? load(products + first) * scale : all(-INFINITY);
+        }
+    };
+
+    INLINE View view_of(long token, long position, long size) const {
+        const int start = std::max(positions[token] - position + 1 - window, 0L);
+        const int stop = std::min(reach[token] - position + 1, size);
+        return {start, std::max(stop - start, 0)};
     }
 
     // Slots lie anywhere. Later ones are asked for meanwhile, and a few at a time, since the CPU drops a long burst.
@@ -141,10 +148,10 @@ struct Attention {
                     multiply<T>(queries.from(r).as_left(), keys, scores, count, size, query.words(), false);
                     if (cap) soft_cap(scores, count, size);
                     for (long i = 0; i < count; i++) {
-                        const long token = start + int(r + i) / int(sharing);
+                        const View view = view_of(start + int(r + i) / int(sharing), position, size);
                         Floats seen[KEYS / LANES], highest = all(tops[r + i]);
                         for (long j = 0; j < KEYS / LANES; j++)
-                            highest = max(highest, seen[j] = masked(scores[i], j * LANES, token, position, size));
+                            highest = max(highest, seen[j] = view.masked(scores[i], j * LANES, scale));
                         const float top = max_of(highest);
                         const Floats shrink = exp(all(tops[r + i] - top));
                         Floats mass = load(masses[r + i]) * shrink;
@@ -216,10 +223,11 @@ struct Attention {
                     multiply<T>(d_out_words.from(r).as_left(), value_columns, d_scores, count, size, query.words(),
                                 false);
                     if (cap) soft_cap(weights, count, size);
-                    for (long i = 0; i < count; i++)
+                    for (long i = 0; i < count; i++) {
+                        const View view = view_of(token + i, position, size);
+                        const float total = log_mass[(token + i) * heads + head];
                         for (long j = 0; j < size; j += LANES) {
-                            const float total = log_mass[(token + i) * heads + head];
-                            const Floats weight = exp(masked(weights[i], j, token + i, position, size) - total);
+                            const Floats weight = exp(view.masked(weights[i], j, scale) - total);
                             Floats d_score = weight * (load(d_scores[i] + j) - along[r + i]);
                             if (cap) {
                                 const Floats tanh = load(weights[i] + j) * (scale / cap);
@@ -227,6 +235,7 @@ struct Attention {
                             }
                             store(weights[i] + j, weight), store(d_scores[i] + j, d_score);
                         }
+                    }
                     multiply(weights.transposed(), d_out.from(r), d_values, size, width, count, true);
                     multiply(d_scores.transposed(), queries.from(r), d_keys, size, width, count, true);
                     multiply(d_scores.as_left(), keys, d_queries.from(r), count, width, size, true);
