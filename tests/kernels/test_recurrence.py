@@ -6,14 +6,24 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from tailrace.kernels import build
+from tailrace.kernels.cpu_recurrence import gated_norm
 from tailrace.kernels.recurrence import Chains, convolve, recur
-
-pytestmark = pytest.mark.usefixtures("kernels")
 
 # Each run's length and parent: runs shorter than a convolution, and runs that end on and beside a chunk's edge.
 FOREST = [(70, -1), (1, 0), (1, 1), (2, 2), (33, 2), (64, 1), (5, 0), (1, -1), (16, 7), (1, 7), (3, -1)]
 TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 2e-2}
 both_dtypes = pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+compiled_forms = pytest.mark.parametrize("form", ["compiled", "four-lanes"], indirect=True)
+
+
+@pytest.fixture(autouse=True, params=["torch", "compiled", "four-lanes"])
+def form(request, monkeypatch):
+    """Plain torch, the kernels as built for this machine, and the kernels with vectors as narrow as Arm's."""
+    torch.manual_seed(0)
+    if request.param != "compiled":
+        library = None if request.param == "torch" else build.load("")
+        monkeypatch.setattr(build, "library", lambda: library)
 
 
 def forest():
@@ -108,7 +118,6 @@ def with_gradients(function, inputs):
     "channels, width, biased, silu", [(300, 4, False, True), (7, 3, True, False), (9, 1, True, True)]
 )
 def test_a_convolution_and_its_gradients_follow_each_path(channels, width, biased, silu, dtype):
-    torch.manual_seed(0)
     chains = forest()
     inputs = convolution_inputs(chains.rows, channels, width, biased, dtype)
     expected = with_gradients(lambda *x: plain_convolve(*x, chains, {}, silu), doubled(inputs))
@@ -122,7 +131,6 @@ def test_a_convolution_and_its_gradients_follow_each_path(channels, width, biase
 @pytest.mark.parametrize("delta", [True, False], ids=["delta", "mamba"])
 @pytest.mark.parametrize("sizes", [(2, 4, 5, 19), (1, 1, 32, 48)], ids=str)
 def test_a_recurrence_and_its_gradients_follow_each_path(sizes, delta, dtype):
-    torch.manual_seed(0)
     chains = forest()
     inputs = recurrence_inputs(chains.rows, *sizes, delta, dtype)
     expected = with_gradients(lambda *x: plain_recur(*x, chains, {}), doubled(inputs))
@@ -143,7 +151,6 @@ def assert_same_store(store, expected, dtype):
 @both_dtypes
 @pytest.mark.parametrize("width", [2, 4])
 def test_a_convolution_carries_its_states_from_pass_to_pass(width, dtype):
-    torch.manual_seed(0)
     rng, written = random.Random(width), set()
     store, expected = torch.full((7, width - 1, 21), torch.nan, dtype=dtype), {}
     for _ in range(12):
@@ -158,7 +165,6 @@ def test_a_convolution_carries_its_states_from_pass_to_pass(width, dtype):
 @pytest.mark.parametrize("delta", [True, False], ids=["delta", "mamba"])
 @pytest.mark.parametrize("sizes", [(2, 4, 5, 19), (1, 2, 16, 144)], ids=str)
 def test_a_recurrence_carries_its_states_from_pass_to_pass(sizes, delta, dtype):
-    torch.manual_seed(0)
     rng, written = random.Random(sizes[3]), set()
     store, expected = torch.full((7, *sizes[1:]), torch.nan), {}
     for _ in range(12):
@@ -166,3 +172,33 @@ def test_a_recurrence_carries_its_states_from_pass_to_pass(sizes, delta, dtype):
         inputs = recurrence_inputs(chains.rows, *sizes, delta, dtype)
         assert_near(recur(*inputs, chains, store), plain_recur(*doubled(inputs), chains, expected), dtype)
         assert_same_store(store, expected, torch.float32)
+
+
+def norm_inputs(size, dtype):
+    return [torch.randn(shape).to(dtype) for shape in [(230, 3, size), (230, 3, size), size]]
+
+
+@compiled_forms
+@both_dtypes
+@pytest.mark.parametrize("size", [5, 64])
+def test_the_gated_norm_and_its_gradients(size, dtype):
+    inputs = norm_inputs(size, dtype)
+    expected = with_gradients(lambda x, z, weight: F.rms_norm(x, [size], weight, 0.01) * F.silu(z), doubled(inputs))
+    for ours, theirs in zip(with_gradients(lambda *x: gated_norm(*x, 0.01), inputs), expected, strict=True):
+        assert_near(ours, theirs, dtype)
+
+
+@compiled_forms
+def test_the_number_of_threads_changes_no_bit():
+    chains = forest()
+    cases = [
+        (lambda *x: recur(*x, chains), recurrence_inputs(chains.rows, 1, 1, 8, 24, True, torch.float32)),
+        (lambda *x: convolve(*x, chains, silu=True), convolution_inputs(chains.rows, 100, 4, True, torch.float32)),
+        (lambda *x: gated_norm(*x, 0.01), norm_inputs(64, torch.float32)),
+    ]
+    alone = [with_gradients(*case) for case in cases]
+    torch.set_num_threads(3)
+    try:
+        torch.testing.assert_close([with_gradients(*case) for case in cases], alone, rtol=0, atol=0)
+    finally:
+        torch.set_num_threads(1)

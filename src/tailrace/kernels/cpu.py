@@ -21,7 +21,8 @@ def supports(device: torch.device) -> bool:
     return is_cpu(device) and build.library() is not None
 
 
-def _call(name: str, dtype: torch.dtype, *arguments: Tensor | float) -> None:
+def call(name: str, dtype: torch.dtype, *arguments: Tensor | float) -> None:
+    """Call a function of exports.cpp. A tensor is passed as its address, so it must lie as that function expects."""
     function = getattr(build.library(), name)
     if function.argtypes is None:
         function.argtypes = [ctypes.c_double if isinstance(a, float) else ctypes.c_int64 for a in (0, *arguments)]
@@ -41,7 +42,7 @@ def matmul(left: Tensor, right: Tensor, out: Tensor | None = None, *, add: bool 
     assert out.dtype in (left.dtype, torch.float32)
     a, b, c = (left, right.T, out) if right.stride(0) != 1 else (right.T, left, out.T)  # a weight is best left in place
     factors: list[Tensor | int] = [a, *a.stride(), b, *b.stride(), c, *c.stride()]
-    _call("product", left.dtype, *factors, _HALF[out.dtype], add, *c.shape, depth)
+    call("product", left.dtype, *factors, _HALF[out.dtype], add, *c.shape, depth)
     return out
 
 
@@ -54,7 +55,7 @@ def linear(x: Tensor, weights: Sequence[Tensor]) -> Tensor:
     place, rows, half = out.data_ptr(), x.numel() // depth, _HALF[x.dtype]
     for weight, size in zip(weights, sizes, strict=True):
         assert weight.dtype == x.dtype and weight.stride() == (depth, 1)
-        _call("product", x.dtype, weight, depth, 1, x, depth, 1, place, 1, width, half, False, size, rows, depth)
+        call("product", x.dtype, weight, depth, 1, x, depth, 1, place, 1, width, half, False, size, rows, depth)
         place += size * x.itemsize
     return out
 
@@ -67,7 +68,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
     """x / sqrt(mean(x²) + eps) * (weight + offset), along the last dimension."""
     x, size = x.contiguous(), x.shape[-1]
     assert (weight.dtype, weight.shape) == (x.dtype, (size,))
-    _call("rms_norm", x.dtype, x, weight, out := torch.empty_like(x), x.numel() // size, size, eps, offset)
+    call("rms_norm", x.dtype, x, weight, out := torch.empty_like(x), x.numel() // size, size, eps, offset)
     return out
 
 
@@ -76,7 +77,7 @@ def rms_norm_backward(x: Tensor, weight: Tensor, grad: Tensor, eps: float, offse
     x, size = x.contiguous(), x.shape[-1]
     d_x, parts = torch.empty_like(x), torch.zeros(32, size)
     shape = len(parts), x.numel() // size, size
-    _call("rms_norm_backward", x.dtype, x, weight, grad.contiguous(), d_x, parts, *shape, eps, offset)
+    call("rms_norm_backward", x.dtype, x, weight, grad.contiguous(), d_x, parts, *shape, eps, offset)
     return d_x, parts.sum(0)
 
 
@@ -84,21 +85,21 @@ def rotate_(x: Tensor, cos: Tensor, sin: Tensor, heads: int, direction: float = 
     """Rotary positions for the first `heads` of each row. x: [1, T, at least heads * d]; cos, sin: [1, T, d]."""
     (_, rows, size), dim = x.shape, cos.shape[2]
     assert x.is_contiguous() and cos.dtype == sin.dtype == x.dtype and cos.shape[1] == rows and heads * dim <= size
-    _call("rotate", x.dtype, x, cos.contiguous(), sin.contiguous(), rows, size, heads, dim, direction)
+    call("rotate", x.dtype, x, cos.contiguous(), sin.contiguous(), rows, size, heads, dim, direction)
     return x
 
 
 def gated(both: Tensor, activation: str) -> Tensor:
     """A gate and then an up, [..., 2 N] -> act(gate) * up, [..., N]."""
     out = both.new_empty(*both.shape[:-1], size := both.shape[-1] // 2)
-    _call("gated", both.dtype, both.contiguous(), out, out.numel() // size, size, *ACTIVATIONS[activation])
+    call("gated", both.dtype, both.contiguous(), out, out.numel() // size, size, *ACTIVATIONS[activation])
     return out
 
 
 def gated_backward(both: Tensor, grad: Tensor, activation: str) -> Tensor:
     out, size = both.new_empty(both.shape), grad.shape[-1]
     tensors = both.contiguous(), grad.contiguous(), out
-    _call("gated_backward", both.dtype, *tensors, grad.numel() // size, size, *ACTIVATIONS[activation])
+    call("gated_backward", both.dtype, *tensors, grad.numel() // size, size, *ACTIVATIONS[activation])
     return out
 
 
@@ -155,7 +156,7 @@ def _attend(
     inputs = qkv[0], qkv[0].stride(0), qkv[1], qkv[1].stride(0), qkv[2], qkv[2].stride(0)
     structure = spans.positions, reach, spans.slots, spans.table, len(spans.table), tokens, heads, qkv[1].shape[1], dim
     constants = scores.window or 2**30, float(scores.scale), float(scores.cap or 0)
-    _call("attend", qkv[0].dtype, *inputs, *results, sinks, *structure, *constants, *gradients)
+    call("attend", qkv[0].dtype, *inputs, *results, sinks, *structure, *constants, *gradients)
 
 
 def softmax_error_(logits: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
@@ -164,7 +165,7 @@ def softmax_error_(logits: Tensor, targets: Tensor, temperature: float) -> tuple
     if not 0 <= targets.min() <= targets.max() < logits.shape[1]:
         raise IndexError(f"a target is not among the {logits.shape[1]} tokens of the vocabulary")
     results = torch.empty(len(logits)), torch.empty(len(logits))
-    _call("softmax_error", logits.dtype, logits, targets.contiguous(), *results, *logits.shape, float(temperature))
+    call("softmax_error", logits.dtype, logits, targets.contiguous(), *results, *logits.shape, float(temperature))
     return results
 
 
@@ -173,5 +174,5 @@ def sample(logits: Tensor, uniforms: Tensor, temperature: float) -> tuple[Tensor
     assert len(uniforms) == len(logits)
     results = torch.empty(len(logits), dtype=torch.long), torch.empty(len(logits))
     inputs = logits.contiguous(), uniforms.float().contiguous()
-    _call("sample", logits.dtype, *inputs, *results, *logits.shape, float(temperature))
+    call("sample", logits.dtype, *inputs, *results, *logits.shape, float(temperature))
     return results

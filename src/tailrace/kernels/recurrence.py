@@ -6,7 +6,7 @@ as in training, each run's target is its own place in the table, and gradients f
 
 from torch import Tensor
 
-from tailrace.kernels import chunked
+from tailrace.kernels import chunked, cpu, cpu_recurrence
 from tailrace.kernels.chains import Chains
 
 __all__ = ["Chains", "convolve", "recur"]
@@ -19,7 +19,8 @@ def convolve(
 
     x: [T, C]; weight: [C, K]; bias: [C]; states: [slots, K - 1, C] in x's dtype -> [T, C].
     """
-    return chunked.convolve(x, weight, bias, chains, states, silu)
+    form = cpu_recurrence if cpu.supports(x.device) else chunked
+    return form.convolve(x, weight, bias, chains, states, silu)
 
 
 def recur(
@@ -39,4 +40,5 @@ def recur(
     query, key: [T, Hk, dk]; value: [T, H, dv]; log_decay: [T, H] float32; beta: [T, H];
     states: [slots, H, dk, dv] float32 -> [T, H, dv].
     """
-    return chunked.recur(query, key, value, log_decay, beta, chains, states)
+    form = cpu_recurrence if cpu.supports(value.device) else chunked
+    return form.recur(query, key, value, log_decay, beta, chains, states)

@@ -4,12 +4,19 @@ Each has the original's children and parameter names, and maps hidden states [1,
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
+
+from tailrace.kernels import cpu
+from tailrace.kernels.cpu_recurrence import gated_norm
+from tailrace.model.fast.recompute import recomputable
+
+_SILU = ("silu", "swish")
 
 
 class RecurrentLayout(Protocol):
@@ -34,9 +41,17 @@ class _StandIn(nn.Module):
 
 
 def _convolve(layout: RecurrentLayout, x: Tensor, convolution: nn.Conv1d, activation: str = "linear") -> Tensor:
-    silu = activation in ("silu", "swish")
+    silu = activation in _SILU
     out = layout.convolve(x, convolution.weight.squeeze(1), convolution.bias, silu=silu)
     return out if silu else ACT2FN[activation](out)
+
+
+def _gated_norm(norm: Any, x: Tensor, gate: Tensor) -> Tensor:
+    """Return `norm(x, gate)` for a gated delta layer's norm, in one pass over memory where that is compiled."""
+    if not cpu.supports(x.device) or getattr(norm, "activation", "silu") not in _SILU:
+        return norm(x, gate)
+    recipe = partial(gated_norm, x.detach(), gate.detach(), norm.weight.detach(), norm.variance_epsilon)
+    return recomputable(gated_norm(x, gate, norm.weight, norm.variance_epsilon), recipe)
 
 
 class ShortConvolution(_StandIn):
@@ -67,7 +82,7 @@ class GatedDelta(_StandIn):
 
     def _finish(self, out: Tensor, gate: Tensor) -> Tensor:
         """Both [T, H, dv] -> [1, T, hidden]."""
-        return self.out_proj(self.norm(out, gate).view(1, len(out), -1))
+        return self.out_proj(_gated_norm(self.norm, out, gate).view(1, len(out), -1))
 
 
 class InterleavedGatedDelta(GatedDelta):
@@ -90,7 +105,7 @@ class OlmoGatedDelta(GatedDelta):
         return torch.cat(qkv, 1), gate, beta.sigmoid() * (2 if self.allow_neg_eigval else 1), step
 
     def _finish(self, out: Tensor, gate: Tensor) -> Tensor:
-        return self.o_proj(self.o_norm(out, gate).view(1, len(out), -1))
+        return self.o_proj(_gated_norm(self.o_norm, out, gate).view(1, len(out), -1))
 
 
 class Mamba2(_StandIn):
