@@ -18,7 +18,7 @@ from tailrace.engine.sampler import Sampling
 from tailrace.engine.vllm.options import check_vllm, engine_arguments, set_environment
 from tailrace.engine.vllm.sweeper import Sweeper
 from tailrace.engine.vllm.weights import CpuWeights, read_shared
-from tailrace.model.network import meta_model
+from tailrace.model.loading import meta_network
 from tailrace.system.child import Child
 from tests import tiny
 from tests.engine.engines import REPACKING, check, drain, group, needs_vllm, weights_of
@@ -42,12 +42,13 @@ only_vllm = pytest.mark.parametrize("kind", [pytest.param("vllm", marks=needs_vl
 def test_what_cannot_work_is_refused_by_name(tiny_model, monkeypatch, family, word, message):
     monkeypatch.setitem(sys.modules, "vllm", None)
     with pytest.raises(InputError, match=message):
-        check_vllm(load_settings("rollout.engine=vllm", word), meta_model(tiny_model(family)))
+        check_vllm(load_settings("rollout.engine=vllm", word), meta_network(tiny_model(family)))
 
 
-def test_the_users_arguments_join_ours_and_may_size_the_memory():
+def test_the_users_arguments_join_ours_and_may_size_the_memory(tiny_model):
     def arguments(*words):
-        return engine_arguments(Path(), load_settings("rollout.engine=vllm", *words), torch.bfloat16, 1000, tied=True)
+        settings = load_settings("rollout.engine=vllm", *words)
+        return engine_arguments(tiny_model(), settings, torch.bfloat16, 1000, tied=True)
 
     assert (arguments()["kv_cache_memory_bytes"], arguments()["gpu_memory_utilization"]) == (1000, 0.01)
     own = arguments("rollout.vllm={gpu_memory_utilization: 0.7, additional_config: {a: 1}, max_num_batched_tokens: 9}")
@@ -72,7 +73,7 @@ def test_an_update_in_the_trainers_names_is_read_as_its_checkpoint_would_be(tiny
             weights.apply(weights_of(tiny_model(family, seed)))
         expected = load_file(tiny_model(family, seed) / "model.safetensors")
         expected.setdefault("lm_head.weight", expected["model.embed_tokens.weight"])
-        found = dict(read_shared(weights.path, weights.places))
+        found = dict(read_shared(tiny_model(family), weights.path, weights.places))
         torch.testing.assert_close(found, {name: w.bfloat16() for name, w in expected.items()}, atol=0, rtol=0)
     weights.close()
 

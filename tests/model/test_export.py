@@ -10,7 +10,8 @@ from transformers import AutoTokenizer
 
 from tailrace import InputError
 from tailrace.model.export import write_model
-from tailrace.model.files import INDEX, fetch_model
+from tailrace.model.files import fetch_model
+from tailrace.model.stored import INDEX
 from tailrace.model.tensors import Reader
 from tests import tiny
 from tests.trainer.common import make_trainer

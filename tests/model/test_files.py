@@ -7,8 +7,9 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 
 from tailrace import InputError
-from tailrace.model.files import fetch_model, load_tokenizer, stop_tokens, weight_files
+from tailrace.model.files import fetch_model, load_tokenizer, stop_tokens
 from tailrace.model.loading import empty_network
+from tailrace.model.stored import weight_files
 from tailrace.model.tensors import Reader
 from tests import tiny
 

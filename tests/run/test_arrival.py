@@ -110,7 +110,7 @@ def test_what_must_be_on_shared_storage_is_named(tiny_model, tmp_path, monkeypat
     ]:
         with pytest.raises(InputError, match=f"{key} must be on storage that all nodes share, but node 10.0.0.2"):
             arriving(*words, **changes)
-    monkeypatch.setattr("tailrace.model.files.fetch_model", lambda name, revision: tmp_path / name / revision)
+    monkeypatch.setattr("tailrace.model.files.fetch_model", lambda name, revision, **_: tmp_path / name / revision)
     fetched = arriving("model=a/b", hub_models={"a/b": ["config.json"]}, model_folder=absent / "commit")
     assert fetched.model_folder == tmp_path / "a/b/commit"
     assert arriving("model=a/b", hub_models={"a/b": ["config.json"]}).model_folder == tiny_model()

@@ -42,7 +42,7 @@ def read_config(folder: Path) -> PretrainedConfig:
             "transformers does not know. A newer version may."
         )
     config = AutoConfig.from_pretrained(folder, trust_remote_code=remote)
-    for part in _with_parts(config):
+    for part in with_parts(config):
         vars(part).pop("quantization_config", None)
         # A file can name a kernel on the hub here, which transformers would download and run.
         part._attn_implementation = part._experts_implementation = None
@@ -71,11 +71,18 @@ def network_class(config: PretrainedConfig) -> type[PreTrainedModel]:
 def build_network(config: PretrainedConfig, attention: str, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
     """Build the network with random weights on the default device, from a copy of the configuration."""
     kind, own = network_class(config), with_attention(config, attention)
-    for part in _with_parts(own):
+    for part in with_parts(own):
         part.dtype = dtype
     network = kind._from_config(own, dtype=dtype)
     cast_parameters(network, dtype)
     return network.eval()
+
+
+def meta_network(folder: Path) -> PreTrainedModel:
+    """Build the network's structure, with no weights, from config.json alone."""
+    config = read_config(folder)
+    with torch.device("meta"):
+        return build_network(config, "eager")
 
 
 def with_attention(config: PretrainedConfig, attention: str) -> PretrainedConfig:
@@ -93,6 +100,7 @@ def cast_parameters(network: PreTrainedModel, dtype: torch.dtype) -> None:
             parameter.data = parameter.data.to(dtype)
 
 
-def _with_parts(config: PretrainedConfig) -> list[PretrainedConfig]:
+def with_parts(config: PretrainedConfig) -> list[PretrainedConfig]:
+    """List a configuration and all that are nested in it."""
     parts = [getattr(config, name, None) for name in config.sub_configs]
-    return [config, *(each for part in parts if isinstance(part, PretrainedConfig) for each in _with_parts(part))]
+    return [config, *(each for part in parts if isinstance(part, PretrainedConfig) for each in with_parts(part))]

@@ -4,6 +4,7 @@ Nothing here is saved through transformers. It would write its own version's dia
 tools misread without an error.
 """
 
+import copy
 import json
 import shutil
 from collections.abc import Callable, Mapping
@@ -12,10 +13,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig, PreTrainedTokenizerBase
+from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
+from tailrace.model.definition import read_config
 from tailrace.model.files import load_tokenizer, stop_tokens
-from tailrace.model.tensors import HEAD, write_weights
+from tailrace.model.tensors import Reader, write_weights
 
 _NAMED_TEMPLATES = "additional_chat_templates"
 _CARRIED = (
@@ -24,6 +26,7 @@ _CARRIED = (
 )
 _LEFT = (
     *(".*", "adapter_*", "*.index.json", "params.json"),  # the last two describe weights in other files
+    "*quant*_config.json",
     *("tailrace.json", "trainer_state.json", "*_results.json"),  # these tell of the source's own training
 )
 
@@ -38,7 +41,7 @@ def write_model(
     """Writes the parameters in float32, asking for each value once and in order, and then the rest of `source`."""
     write_weights(shapes, value, source, target)
     _carry_files(source, target)
-    _describe_weights(source, target, tied=HEAD not in shapes)
+    _describe_weights(source, target)
     tokenizer = load_tokenizer(source)
     if template := template_options.get("chat_template"):
         _set_chat_template(target, tokenizer, template)
@@ -49,33 +52,60 @@ def _carry_files(source: Path, target: Path) -> None:
     for file in [*source.iterdir(), *source.glob(f"{_NAMED_TEMPLATES}/*.jinja")]:
         name = Path(file.name.lower())
         if file.is_file() and any(map(name.match, _CARRIED)) and not any(map(name.match, _LEFT)):
-            copy = target / file.relative_to(source)
-            copy.parent.mkdir(exist_ok=True)
-            shutil.copyfile(file, copy)
+            carried = target / file.relative_to(source)
+            carried.parent.mkdir(exist_ok=True)
+            shutil.copyfile(file, carried)
 
 
-def _describe_weights(source: Path, target: Path, tied: bool) -> None:
-    config = AutoConfig.from_pretrained(source)
-    changes: dict[str, Any] = {"dtype": "float32", "torch_dtype": "float32"}
-    if config.tie_word_embeddings != tied:  # the source has a head of its own, and says otherwise
-        changes["tie_word_embeddings"] = tied
-    if "rope_parameters" in (stored := _read(source / "config.json")):
-        changes |= _rope_for_transformers_4(config, stored)
-    _update(target / "config.json", changes)
+def _describe_weights(source: Path, target: Path) -> None:
+    config, written = read_config(source), _read(source / "config.json")
+    untie = Reader(source).has_own_head()  # the source has a head of its own, and says otherwise
+    _describe_part(config, written, untie)
+    written |= {"dtype": "float32", "torch_dtype": "float32"}
+    text = config.get_text_config(decoder=True)
+    of_text = written if text is config else written.get("text_config") or {}
+    if "rope_parameters" in of_text:
+        keys = _rope_for_transformers_4(text, of_text)
+        # Version 5 reads those keys too, and for some models takes them to mean something else.
+        if keys and _rope_read_from(type(text), of_text | keys) == text.rope_parameters:
+            of_text |= keys
+    _write(target / "config.json", written)
 
 
-def _rope_for_transformers_4(config: Any, stored: Mapping[str, Any]) -> dict[str, Any]:
+def _describe_part(config: PretrainedConfig, written: dict[str, Any], untie: bool) -> None:
+    """Edit `written`, and what is nested in it for a multimodal model's decoder and towers."""
+    written.pop("quantization_config", None)
+    written |= {key: "float32" for key in ("dtype", "torch_dtype") if key in written}
+    if untie and getattr(config, "tie_word_embeddings", False):
+        written["tie_word_embeddings"] = False
+    for name in config.sub_configs:
+        part = getattr(config, name, None)
+        if isinstance(part, PretrainedConfig) and isinstance(written.get(name), dict):
+            _describe_part(part, written[name], untie)
+
+
+def _rope_for_transformers_4(config: PretrainedConfig, written: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the keys without which version 4, ignoring `rope_parameters`, would silently use its defaults."""
-    rope = config.rope_parameters
-    if config.model_type == "gemma3_text":
-        rope, local = rope["full_attention"], rope["sliding_attention"]
-        keys = {"rope_theta": rope["rope_theta"], "rope_local_base_freq": local["rope_theta"]}
+    rope = getattr(config, "rope_parameters", None) or {}
+    local = rope.get("sliding_attention") or {}
+    rope = rope.get("full_attention") or rope
+    if "rope_theta" not in rope:
+        return {}
+    keys = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    defaults = {"rope_theta": getattr(config, "default_theta", None)}
+    if config.model_type in ("gemma3_text", "gemma3n_text"):
+        keys["rope_local_base_freq"] = local["rope_theta"]
         defaults = {"rope_theta": 1e6, "rope_local_base_freq": 1e4}
-    else:
-        keys, defaults = {"rope_theta": rope["rope_theta"]}, {"rope_theta": 1e4}
-    if rope["rope_type"] != "default":
-        return keys | {"rope_scaling": {key: value for key, value in rope.items() if key != "rope_theta"}}
-    return {} if keys == {key: stored.get(key, default) for key, default in defaults.items()} else keys
+    if rope.get("rope_type", "default") != "default" or "mrope_section" in rope:
+        return keys | {"rope_scaling": {key: value for key, value in rope.items() if key not in keys}}
+    return {} if keys == {key: written.get(key, defaults.get(key)) for key in keys} else keys
+
+
+def _rope_read_from(kind: type[PretrainedConfig], written: dict[str, Any]) -> object:
+    try:
+        return kind.from_dict(copy.deepcopy(written)).rope_parameters
+    except Exception:  # each configuration has its own ways of rejecting a key
+        return None
 
 
 def _set_chat_template(target: Path, tokenizer: PreTrainedTokenizerBase, given: str) -> None:
@@ -121,7 +151,10 @@ def _read(file: Path) -> dict[str, Any]:
 
 
 def _update(file: Path, changes: Mapping[str, Any]) -> None:
+    _write(file, {**_read(file), **changes})
+
+
+def _write(file: Path, contents: Mapping[str, Any]) -> None:
     """Leaves the file's bytes alone if it says so already."""
-    old = _read(file)
-    if (new := {**old, **changes}) != old:
-        file.write_text(json.dumps(new, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+    if contents != _read(file):
+        file.write_text(json.dumps(contents, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")

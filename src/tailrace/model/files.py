@@ -1,5 +1,6 @@
 """A model's folder: finding it, refusing what cannot be trained, and reading its tokenizer and stop tokens."""
 
+import glob
 import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -16,9 +17,9 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase, TokenizersBacke
 from tailrace.errors import InputError
 from tailrace.model.chat import end_of_turn_token
 from tailrace.model.definition import needs_remote_code, network_class, read_config
+from tailrace.model.stored import INDEX, WEIGHTS, read_quantization, weight_files
+from tailrace.model.tensors import Reader
 
-INDEX = "model.safetensors.index.json"
-_WEIGHTS = "model.safetensors"
 _TERMS = ("license", "licence", "copying", "notice", "use_policy")
 _FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 # A pattern's * matches a slash too. These are all folders but additional_chat_templates, as the hub has no negation.
@@ -62,7 +63,7 @@ def fetch_model(
         )
     if download:
         with _refusing(path, "could not be downloaded"):
-            folder = _download(path, revision, weights=False)
+            folder = _download(path, revision, [])
         _check_no_adapter(path, folder)
     with _refusing(path, "has code that cannot be loaded" if remote else "has no readable config.json"):
         _check_config(path, folder, written)
@@ -70,31 +71,32 @@ def fetch_model(
         accept(folder.resolve())
     if download:
         with _refusing(path, "could not be downloaded"):
-            folder = _download(path, revision, weights=True)
-    if not ((folder / _WEIGHTS).exists() or (folder / INDEX).exists()):
-        raise InputError(f"model.path: {path} has no {_WEIGHTS} and no {INDEX}; pickled (.bin) weights are not read")
+            folder = _download(path, revision, _weight_patterns(folder))
+    if not ((folder / WEIGHTS).exists() or (folder / INDEX).exists()):
+        raise InputError(f"model.path: {path} has no {WEIGHTS} and no {INDEX}; pickled (.bin) weights are not read")
     with _refusing(path, f"has a damaged {INDEX}"):
         shards = weight_files(folder)
     for shard in shards:
         with _refusing(path, f"has a missing or damaged {shard.name}"):
             safe_open(shard, "pt")
+    with _refusing(path, "cannot be built from its config.json"):
+        Reader(folder).check()
     return folder.resolve()
 
 
-def _download(name: str, revision: str | None, weights: bool) -> Path:
+def _download(name: str, revision: str | None, weights: list[str]) -> Path:
     download = partial(snapshot_download, name, revision=revision)
-    needed = [*_FILES, "model*.safetensors"] if weights else _FILES
+    needed = _FILES + weights
     try:
         return Path(download(allow_patterns=needed + _FURTHER_FILES, ignore_patterns=_OTHER_FOLDERS))
     except LocalEntryNotFoundError:  # offline, a cache that has only what it takes to load the model will do
         return Path(download(allow_patterns=needed, ignore_patterns="*/*"))
 
 
-def weight_files(folder: Path) -> list[Path]:
-    """List the files that transformers would read. An index beside a single file is left over from other weights."""
-    if (folder / _WEIGHTS).exists():
-        return [folder / _WEIGHTS]
-    return [folder / name for name in sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))]
+def _weight_patterns(folder: Path) -> list[str]:
+    """An index may also list files of other names, such as that of a drafting head."""
+    listed = _settings(folder, INDEX).get("weight_map", {}).values()
+    return ["model*.safetensors", *sorted({glob.escape(name) for name in listed if name.endswith(".safetensors")})]
 
 
 def load_tokenizer(folder: Path) -> PreTrainedTokenizerBase:
@@ -115,8 +117,9 @@ def load_tokenizer(folder: Path) -> PreTrainedTokenizerBase:
 
 def _name_bos_and_eos(tokenizer: Any, folder: Path) -> None:
     """A tokenizer's files may leave these two to the defaults of its class. Chat templates use them by name."""
+    config = _settings(folder)
     for name in ("bos_token", "eos_token"):
-        token = _settings(folder).get(f"{name}_id")
+        token = config.get(f"{name}_id", (config.get("text_config") or {}).get(f"{name}_id"))
         if name not in tokenizer.init_kwargs and isinstance(token, int) and token in tokenizer.added_tokens_decoder:
             setattr(tokenizer, name, tokenizer.convert_ids_to_tokens(token))
 
@@ -129,9 +132,12 @@ def stop_tokens(
     So is the chat template's end of turn, which the files of a base model do not list.
     """
     listed: list[Any] = [tokenizer.eos_token_id, end_of_turn_token(tokenizer, template_options or {})]
-    for name in ("config.json", "generation_config.json"):
+    given = {name: _settings(folder, name).get("eos_token_id") for name in ("config.json", "generation_config.json")}
+    if all(ids is None for ids in given.values()):  # only then does transformers look in a multimodal model's decoder
+        given["config.json"] = (_settings(folder).get("text_config") or {}).get("eos_token_id")
+    for name, written in given.items():
         with _refusing(str(folder), f"has an eos_token_id in {name} that is not a token's number, or a list of them"):
-            ids = msgspec.convert(_settings(folder, name).get("eos_token_id"), int | list[int] | None, strict=False)
+            ids = msgspec.convert(written, int | list[int] | None, strict=False)
         listed += ids if isinstance(ids, list) else [ids]
     return frozenset(listed) - {None}
 
@@ -157,8 +163,7 @@ def _check_no_adapter(path: str, folder: Path) -> None:
 def _check_config(path: str, folder: Path, written: dict[str, Any]) -> None:
     config = read_config(folder)
     network_class(config)
-    if written.get("quantization_config"):
-        raise InputError(f"model.path: {path} uses quantised weights, which Tailrace does not support")
+    read_quantization(folder)
     text = config.get_text_config(decoder=True)
     stored = written if text is config else written.get("text_config") or {}
     _check_rope_theta(path, stored.get("rope_parameters") or {}, getattr(text, "rope_parameters", None) or {})

@@ -1,14 +1,24 @@
 """Making the transformers network of a folder: with its weights, with only its buffers, or with neither."""
 
+import re
 from pathlib import Path
 
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers import PreTrainedModel
+from transformers import PretrainedConfig, PreTrainedModel
 
 from tailrace.errors import InputError
-from tailrace.model.definition import build_network, cast_parameters, network_class, read_config, with_attention
+from tailrace.model.definition import (
+    build_network,
+    cast_parameters,
+    meta_network,
+    network_class,
+    read_config,
+    with_attention,
+    with_parts,
+)
+from tailrace.model.stored import read_quantization
 from tailrace.model.tensors import Reader
 
 __all__ = ["build_network", "empty_network", "load_network", "meta_network", "network_class", "read_config"]
@@ -16,7 +26,15 @@ __all__ = ["build_network", "empty_network", "load_network", "meta_network", "ne
 
 def load_network(folder: Path, dtype: torch.dtype, attention: str) -> PreTrainedModel:
     """Load on the CPU, in evaluation mode: dropout would make the trainer disagree with the sampler."""
-    config = read_config(folder)
+    reader = Reader(folder)
+    reader.check()
+    if read_quantization(folder):
+        network = _with_buffers(folder, reader, dtype, attention)
+        for name, parameter in network.named_parameters():
+            value = reader.fill(name, torch.empty(parameter.shape, dtype=parameter.dtype))
+            torch.utils.swap_tensors(parameter, nn.Parameter(value, parameter.requires_grad))
+        return network
+    config = _config_of_weights(folder, reader)
     network, report = network_class(config).from_pretrained(
         folder,
         config=with_attention(config, attention),
@@ -33,26 +51,32 @@ def load_network(folder: Path, dtype: torch.dtype, attention: str) -> PreTrained
     return network
 
 
-def meta_network(folder: Path) -> PreTrainedModel:
-    """Build the network's structure, with no weights, from config.json alone."""
-    config = read_config(folder)
-    with torch.device("meta"):
-        return build_network(config, "eager")
-
-
 def empty_network(folder: Path, dtype: torch.dtype, attention: str) -> PreTrainedModel:
     """Build the network with its buffers, stored ones included, and with parameters that have no memory yet."""
+    return _with_buffers(folder, Reader(folder), dtype, attention)
 
+
+def _with_buffers(folder: Path, reader: Reader, dtype: torch.dtype, attention: str) -> PreTrainedModel:
     def to_meta(_: nn.Module, __: str, parameter: nn.Parameter) -> nn.Parameter:
         return parameter if parameter.is_meta else nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
 
-    config, reader = read_config(folder), Reader(folder)
-    if reader.has_own_head():
-        config.tie_word_embeddings = False
+    config = _config_of_weights(folder, reader)
     with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         network = build_network(config, attention, dtype)
-    stored = network.state_dict().keys()
+    persistent = network.state_dict().keys()
     for name, buffer in network.named_buffers():
-        if name in stored:
+        optional = any(re.search(pattern, name) for pattern in network._keys_to_ignore_on_load_missing or ())
+        if name in persistent and (reader.has(name) or not optional):
+            if any(re.search(pattern, name) for pattern in network._keep_in_fp32_modules_strict or ()):
+                buffer.data = buffer.data.float()  # as from_pretrained has it
             reader.fill(name, buffer)
     return network
+
+
+def _config_of_weights(folder: Path, reader: Reader) -> PretrainedConfig:
+    """Decided from the stored values, so that a head is tied or not whatever dtype the network is loaded in."""
+    config = read_config(folder)
+    for part in with_parts(config):
+        if reader.has_own_head() and getattr(part, "tie_word_embeddings", False):
+            part.tie_word_embeddings = False
+    return config

@@ -24,6 +24,8 @@ _FILES = (
     "merges.txt",
     "chat_template.*",
 )
+# These are watched too, but are no part of the fingerprint, which runs that can be resumed have stored without them.
+_PROCESSOR, _CODE = "*processor_config.json", "*.py"
 
 
 class _Status(NamedTuple):
@@ -48,7 +50,8 @@ class ModelStamp:
 
     @property
     def fingerprint(self) -> str:
-        return hashlib.sha256(repr([(name, digest) for name, (_, digest) in self.files.items()]).encode()).hexdigest()
+        digests = [(name, digest) for name, (_, digest) in self.files.items() if any(map(Path(name).match, _FILES))]
+        return hashlib.sha256(repr(digests).encode()).hexdigest()
 
     def check(self) -> None:
         """Raises `InputError` unless the folder holds the same model. A node's own copy of it passes."""
@@ -86,7 +89,12 @@ def samples(path: Path) -> Iterator[bytes]:
 
 
 def _names(folder: Path) -> list[str]:
-    return sorted({path.name for pattern in _FILES for path in folder.glob(pattern) if path.is_file()})
+    """Python files count only where the configuration points to some. Others are the user's own business."""
+    config = folder / "config.json"
+    patterns = [*_FILES, _PROCESSOR]
+    if config.is_file() and b'"auto_map"' in config.read_bytes():
+        patterns.append(_CODE)
+    return sorted({path.name for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
 
 
 def _status(path: Path) -> _Status:

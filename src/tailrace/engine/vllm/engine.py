@@ -31,7 +31,7 @@ class VllmEngine:
     """`RolloutEngine` says what its methods do."""
 
     def __init__(self, folder: Path, settings: Settings, *, dtype: torch.dtype, kv_bytes: int) -> None:
-        self._context = context_tokens(settings)
+        self._folder, self._context = folder, context_tokens(settings)
         self._ids = count()
         self._unfinished: dict[str, Progress] = {}  # by vLLM's name for the request, which is its id as text
         self.version = self.sampled_tokens = 0
@@ -117,7 +117,9 @@ class VllmEngine:
             yield token, logprob
 
     def _reload(self) -> None:
-        self._vllm.collective_rpc("load_shared_weights", args=(self._weights.path, self._weights.places))
+        self._vllm.collective_rpc(
+            "load_shared_weights", args=(str(self._folder), self._weights.path, self._weights.places)
+        )
         if not self._vllm.reset_prefix_cache(reset_running_requests=True):
             raise RuntimeError("vLLM could not reset its prefix cache after new weights")
 

@@ -1,17 +1,18 @@
 """From the settings to vLLM's arguments and environment, and what to refuse before a worker starts."""
 
+import json
 import os
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
+from transformers import PretrainedConfig, PreTrainedModel
 
 from tailrace.config.settings import Settings
 from tailrace.device import VLLM_ENVIRONMENT, loopback_environment
 from tailrace.engine.memory import context_tokens
 from tailrace.errors import InputError
-from tailrace.model.network import layer_windows
+from tailrace.model.definition import needs_remote_code
 from tailrace.system.extras import require
 
 _PLUGINS = "tailrace.engine.vllm.plugins"
@@ -32,6 +33,7 @@ _FIXED: dict[str, Any] = {
     "worker_extension_cls": f"{_PLUGINS}.Loader",
     "load_format": "dummy",  # the first weights come the same way as all later ones
     "enable_lora": False,
+    "language_model_only": True,  # it gets no images, and no weights of a tower
 }
 _SET_BY = {
     "model": "model.path",
@@ -45,7 +47,7 @@ _SET_BY = {
 
 def check_vllm(settings: Settings, model: PreTrainedModel) -> None:
     """Quick: it does not import vLLM."""
-    rollout, config = settings.rollout, model.config
+    rollout, config = settings.rollout, model.config.get_text_config(decoder=True)
     for name, value in rollout.vllm.items():
         if name in _SET_BY:
             raise InputError(f"rollout.vllm.{name} follows from {_SET_BY[name]}: set that instead")
@@ -53,31 +55,42 @@ def check_vllm(settings: Settings, model: PreTrainedModel) -> None:
             raise InputError(f"rollout.vllm.{name} cannot be changed: Tailrace relies on its being {_FIXED[name]!r}")
         if name in ("additional_config", "hf_overrides") and not isinstance(value, dict):
             raise InputError(f"rollout.vllm.{name} must be a mapping")
-    ranks, heads, kv_heads = rollout.tensor_parallel, config.num_attention_heads, config.num_key_value_heads
-    if heads % ranks or max(kv_heads, ranks) % min(kv_heads, ranks):
-        raise InputError(
-            f"rollout.tensor_parallel={ranks} cannot split the {heads} attention heads and {kv_heads} KV heads of "
-            "model.path evenly"
-        )
-    if config.model_type.startswith("qwen") and len(set(layer_windows(model))) > 1:
+    _check_split(config, rollout.tensor_parallel)
+    kinds = set(getattr(config, "layer_types", None) or ())
+    if config.model_type.startswith("qwen") and kinds == {"sliding_attention", "full_attention"}:
         raise InputError("rollout.engine=vllm cannot run a Qwen model in which only some layers have a sliding window")
-    if (wanted := context_tokens(settings)) > config.max_position_embeddings:
+    wanted, positions = context_tokens(settings), getattr(config, "max_position_embeddings", None)
+    if positions and wanted > positions:
         raise InputError(
             f"data.max_prompt_tokens and rollout.max_response_tokens add up to {wanted}, and rollout.engine=vllm "
-            f"cannot go past the model's {config.max_position_embeddings} positions"
+            f"cannot go past the model's {positions} positions"
         )
     require("vllm", "vllm", "rollout.engine=vllm")
+
+
+def _check_split(config: PretrainedConfig, ranks: int) -> None:
+    """Gemma 4's layers differ in their heads, and a Mamba model has none."""
+    layers = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
+    for layer in layers:
+        heads = getattr(layer, "num_attention_heads", None) or ranks
+        kv_heads = getattr(layer, "num_key_value_heads", None) or heads
+        if heads % ranks or max(kv_heads, ranks) % min(kv_heads, ranks):
+            raise InputError(
+                f"rollout.tensor_parallel={ranks} cannot split the {heads} attention heads and {kv_heads} KV heads of "
+                "model.path evenly"
+            )
 
 
 def engine_arguments(
     folder: Path, settings: Settings, dtype: torch.dtype, kv_bytes: int, *, tied: bool
 ) -> dict[str, Any]:
-    rollout = settings.rollout
+    rollout, written = settings.rollout, json.loads((folder / "config.json").read_bytes())
     # With the pool's size given, vLLM does not measure free memory, which changes as the others on the device start.
     # The share is then only what it insists on finding free.
     memory = {"kv_cache_memory_bytes": kv_bytes, "gpu_memory_utilization": 0.01}
     return {
         "disable_log_stats": True,
+        "trust_remote_code": needs_remote_code(written),  # which `fetch_model` has let through only if it was asked to
         "enable_prefix_caching": True,  # which is how a group shares its prompt, and a turn the ones before it
         "max_num_batched_tokens": rollout.prefill_tokens + rollout.max_running,
         **({} if "gpu_memory_utilization" in rollout.vllm else memory),
@@ -85,8 +98,7 @@ def engine_arguments(
         **_FIXED,
         # vllm-ascend cannot update weights in its NZ layout.
         "additional_config": rollout.vllm.get("additional_config", {}) | {"weight_nz_mode": 0},
-        # The files may have a head of their own whatever the configuration says, and vLLM does not load them.
-        "hf_overrides": rollout.vllm.get("hf_overrides", {}) | {"tie_word_embeddings": tied},
+        "hf_overrides": _overrides(written, rollout.vllm.get("hf_overrides", {}), tied),
         "model": str(folder),
         "dtype": str(dtype).removeprefix("torch."),
         "tensor_parallel_size": rollout.tensor_parallel,
@@ -94,6 +106,16 @@ def engine_arguments(
         "max_num_seqs": rollout.max_running,
         "max_model_len": context_tokens(settings),
     }
+
+
+def _overrides(written: dict[str, Any], given: dict[str, Any], tied: bool) -> dict[str, Any]:
+    """Describe the weights that vLLM is given, where config.json describes the files, which it does not load."""
+    overrides = given | {"tie_word_embeddings": tied}  # the files may have a head of their own all the same
+    if written.get("quantization_config"):
+        overrides["quantization_config"] = None
+    if isinstance(text := written.get("text_config"), dict):
+        overrides["text_config"] = _overrides(text, given.get("text_config", {}), tied)
+    return overrides
 
 
 def set_environment(private: Path) -> None:

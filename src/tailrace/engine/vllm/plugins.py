@@ -1,6 +1,7 @@
 """What vLLM is told to import into each of its workers: a logits processor and a worker extension."""
 
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -58,6 +59,6 @@ class _Row:
 
 
 class Loader:
-    def load_shared_weights(self: Any, path: str, places: dict[str, Place]) -> None:
+    def load_shared_weights(self: Any, folder: str, path: str, places: dict[str, Place]) -> None:
         with set_current_vllm_config(self.vllm_config):  # vllm-ascend's worker does not do this itself
-            self.reload_weights(weights_iterator=read_shared(path, places))
+            self.reload_weights(weights_iterator=read_shared(Path(folder), path, places))

@@ -4,6 +4,7 @@ vLLM's own are fused, split and rearranged, so an update is applied here, to who
 it would a checkpoint.
 """
 
+import functools
 import math
 import mmap
 import os
@@ -11,12 +12,16 @@ from collections.abc import Iterator, MutableMapping
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import Conv1D, PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
 
 from tailrace.config.settings import LoraSettings
+from tailrace.model.conversion import Conversion
+from tailrace.model.loading import empty_network, meta_network
 from tailrace.model.lora import is_adapter, merge
-from tailrace.model.network import empty_model
-from tailrace.model.tensors import Reader, as_stored
+from tailrace.model.stored import StoredTensors
+from tailrace.model.tensors import Reader
 from tailrace.model.weights import Change, apply_change
 
 Place = tuple[int, tuple[int, ...], str]
@@ -24,23 +29,32 @@ Place = tuple[int, tuple[int, ...], str]
 
 
 class CpuWeights:
+    """It holds the language model's parameters and stored buffers. vLLM is given no vision or audio tower."""
+
     def __init__(self, folder: Path, dtype: torch.dtype, lora: LoraSettings) -> None:
-        model, size = empty_model(folder, dtype), 0
+        self._network, self._reader = empty_network(folder, dtype, "eager"), Reader(folder)
+        self.tied = self._network.get_output_embeddings().weight is self._network.get_input_embeddings().weight
+        self.dtype, self._lora = dtype, lora
+        self._adapters: dict[str, Tensor] = {}
         self.places: dict[str, Place] = {}
-        for name, parameter in model.named_parameters():
-            self.places[name] = size, tuple(parameter.shape), str(dtype).removeprefix("torch.")
-            size += math.ceil(parameter.numel() * dtype.itemsize / mmap.PAGESIZE) * mmap.PAGESIZE
+        tensors, size = _of_language_model(self._network), 0
+        placed: dict[int, Place] = {}
+        for name, tensor in tensors.items():
+            if id(tensor) not in placed:
+                placed[id(tensor)] = size, tuple(tensor.shape), str(tensor.dtype).removeprefix("torch.")
+                size += math.ceil(tensor.nbytes / mmap.PAGESIZE) * mmap.PAGESIZE
+            # A tied head is sent too, so that a platform that keeps a rearranged copy of it makes that again.
+            self.places[name] = placed[id(tensor)]
         self._descriptor = os.memfd_create("tailrace-weights")  # it has no name, so it cannot be left behind
         os.posix_fallocate(self._descriptor, 0, size)
         self.path = f"/proc/{os.getpid()}/fd/{self._descriptor}"
-        self._tensors, self._reader = _mapped(self.path, self.places), Reader(folder)
-        for name, tensor in self._tensors.items():
-            self._reader.fill(name, tensor)
-        self.tied = "lm_head.weight" not in self.places
-        # A tied head is sent too, so that a platform that keeps a rearranged copy of it makes that again.
-        self.places.setdefault("lm_head.weight", self.places["model.embed_tokens.weight"])
-        self.dtype, self._lora, self._adapters = dtype, lora, dict[str, Tensor]()
-        self._config, self._class = model.config, type(model)
+        self._tensors = _mapped(self.path, self.places)
+        for name, tensor in tensors.items():
+            if tensor.is_meta:  # so it is not a buffer, nor the second name of a tied pair
+                value = self._reader.fill(name, self._tensors[name])
+                torch.utils.swap_tensors(tensor, nn.Parameter(value, requires_grad=False))
+            elif not isinstance(tensor, nn.Parameter):
+                self._tensors[name].copy_(tensor)
 
     def apply(self, changes: MutableMapping[str, Change]) -> None:
         """By the names of the trainer's parameters. It empties `changes` as it goes."""
@@ -54,11 +68,9 @@ class CpuWeights:
     @torch.no_grad()
     def logprobs(self, tokens: list[int]) -> Tensor:
         """Of each token but the first, by plain transformers on these very tensors."""
-        model = self._class.from_pretrained(
-            None, config=self._config, state_dict=dict(self._tensors), dtype=self.dtype, attn_implementation="eager"
-        )
         ids = torch.tensor(tokens)
-        return model(ids[None, :-1], use_cache=False).logits[0].float().log_softmax(1).gather(1, ids[1:, None])[:, 0]
+        logits = self._network(input_ids=ids[None, :-1], use_cache=False).logits[0]
+        return logits.float().log_softmax(1).gather(1, ids[1:, None])[:, 0]
 
     def close(self) -> None:
         os.close(self._descriptor)
@@ -66,7 +78,7 @@ class CpuWeights:
     def _adapter(self, name: str) -> Tensor:
         if name not in self._adapters:
             layer, _, factor = name.partition(".lora_")
-            outputs, inputs = self._tensors[f"{layer}.weight"].shape
+            outputs, inputs = self._as_linear(layer).shape
             shape = (self._lora.rank, inputs) if factor.startswith("A") else (outputs, self._lora.rank)
             self._adapters[name] = torch.zeros(shape, dtype=self.dtype)
         return self._adapters[name]
@@ -78,11 +90,35 @@ class CpuWeights:
         weight = self._reader.fill(name, self._tensors[name])
         weight.copy_(merge(name, weight.float(), factors, self._lora))
 
+    def _as_linear(self, layer: str) -> Tensor:
+        """Return the layer's weight as [outputs, inputs]. GPT-2's layers keep theirs the other way round."""
+        weight = self._tensors[f"{layer}.weight"]
+        return weight.T if isinstance(self._network.get_submodule(layer), Conv1D) else weight
 
-def read_shared(path: str, places: dict[str, Place]) -> Iterator[tuple[str, Tensor]]:
+
+def read_shared(folder: Path, path: str, places: dict[str, Place]) -> Iterator[tuple[str, Tensor]]:
     """In any process on this machine: the tensors of a `CpuWeights`, layer by layer and named as in a checkpoint."""
-    for name, tensor in _mapped(path, places).items():
-        yield from as_stored(name, tensor)
+    tensors = _mapped(path, places)
+    return _as_published(folder).as_stored(tensors.items(), tensors.__getitem__)
+
+
+@functools.cache
+def _as_published(folder: Path) -> Conversion:
+    """Give the keys that transformers would save. The folder's own may be in a form that vLLM does not read."""
+    network = meta_network(folder)
+    saved = revert_weight_conversion(network, network.state_dict())
+    # Where transformers takes a tensor either way round, vLLM expects it as it was published.
+    stored = StoredTensors(folder).shapes
+    return Conversion(network, {key: stored.get(key, tensor.shape) for key, tensor in saved.items()})
+
+
+def _of_language_model(network: PreTrainedModel) -> dict[str, Tensor]:
+    tensors = network.state_dict(keep_vars=True)
+    if getattr(network.config, "text_config", None) is None:
+        return tensors
+    parts = (network.get_decoder(), network.get_output_embeddings())
+    own = {id(tensor) for part in parts for tensor in part.state_dict(keep_vars=True).values()}
+    return {name: tensor for name, tensor in tensors.items() if id(tensor) in own}
 
 
 def _mapped(path: str, places: dict[str, Place]) -> dict[str, Tensor]:

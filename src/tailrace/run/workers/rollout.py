@@ -9,7 +9,7 @@ from queue import SimpleQueue
 
 from tailrace.engine.interface import RolloutEngine
 from tailrace.group import Group
-from tailrace.model.files import weight_files
+from tailrace.model.stored import weight_files
 from tailrace.rollout.dataset import DatasetSource
 from tailrace.rollout.driver import Driver, Event, rollout_without_engine
 from tailrace.rollout.text import fill_in_text

@@ -33,7 +33,7 @@ def _with_files(plan: Plan, node: str) -> Plan:
         if name not in plan.hub_models:
             raise unshared(key, folder)
         with naming(f"on node {node}"):
-            return fetch_model(name, revision=folder.name)
+            return fetch_model(name, revision=folder.name, trust_remote_code=plan.settings.model.trust_remote_code)
 
     settings = plan.settings
     if plan.mark and not plan.mark.exists():
