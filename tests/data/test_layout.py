@@ -93,7 +93,7 @@ def test_a_missing_column_lists_the_columns_and_names_the_setting(save, load):
         ({"prompt": [{"role": "user"}]}, "a message needs a 'role' and text"),
         ({"prompt": str(CHAT)}, "'prompt' is not valid JSON"),
         ({"prompt": "\ud83d"}, ".*surrogates not allowed"),
-        ({"prompt": [{"role": "user", "content": [{"type": "image"}]}]}, "only text prompts"),
+        ({"prompt": [{"role": "user", "content": [{"type": "image"}]}]}, "its messages have 1 empty image part"),
         ({"prompt": [{"role": "robot", "content": "a"}]}, "the chat template refuses it: unknown role"),
         ({"images": ["a.png"]}, "it has images"),
         ({"prompt": json.dumps(CHAT[1])}, "'prompt' must be text or a list of messages"),

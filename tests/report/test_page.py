@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from tests import browser
+from tailrace.group import Group, Prompt, Response
+from tailrace.rundir.samples import Sample
+from tests import browser, vision
 from tests.report import logs
 
 MARKUP = "</script><img src=x onerror=\"document.title='ran'\"><!-- <a href='x'>&amp; {{ 1 }} %{x}"
@@ -172,3 +174,30 @@ def test_a_run_that_has_not_begun_has_a_page(tmp_path, page, show):
     show(tmp_path)
     assert table(page, "runs")[0]["Steps"] == "0"
     assert page.get_by_text("No answers have been logged.").is_visible()
+
+
+def test_a_prompts_images_are_beside_it_and_stored_once(tmp_path, page, show):
+    wide, tall, gone = vision.picture(0, (600, 300)), vision.picture(1, (20, 50)), vision.picture(2)
+    samples = [
+        Sample.of(Group(Prompt(row, [1], "Which?", images=images), [Response(text="B", reward=1.0)]))
+        for row, images in enumerate([[wide, tall], [wide], [gone], []])
+    ]
+    samples[3].images = ["../../config.yaml"]
+    run = logs.write(tmp_path / "run", [logs.line(1), logs.line(2)], samples)
+    assert len(list((run.samples / "images").iterdir())) == 3
+    assert "thumbnails" not in (run.samples / "step-000001.jsonl").read_text()
+    (run.samples / "images" / samples[2].images[0]).unlink()
+
+    show(run.path)
+    shown = page.locator(".pictured img")
+    sizes = shown.evaluate_all(
+        "(all) => Promise.all(all.map((i) => i.decode().then(() => [i.naturalWidth, i.naturalHeight])))"
+    )
+    assert sizes == [[224, 112], [20, 50]]
+    boxes = "(all) => all.map((each) => each.getBoundingClientRect().toJSON())"
+    first, second, words = page.locator(".pictured > *").evaluate_all(boxes)
+    assert first["y"] == second["y"] == words["y"] and first["x"] < second["x"] < words["x"]
+    assert first["height"] == second["height"] == 224
+    lines = page.locator(".group summary").all()
+    assert [line.locator("img").count() for line in lines] == [1, 1, 0, 0]
+    assert len({round(line.bounding_box()["height"]) for line in lines}) == 1

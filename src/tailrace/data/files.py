@@ -32,6 +32,7 @@ class File:
 
     def __init__(self, name: str, path: Path, answer_key: str) -> None:
         self.name = name
+        self.folder = path.absolute().parent
         try:
             if (suffix := format_of(path)) is None:
                 path.stat()  # That it is missing is the better thing to say.

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from tailrace.data.cells import as_json, as_nested, as_text, check_depth, is_blank
+from tailrace.data.images import Reference, is_other_text, references
 from tailrace.data.messages import Message as Message
 from tailrace.data.messages import as_messages, ends_with_assistant
 from tailrace.data.rows import Row
@@ -14,6 +16,7 @@ from tailrace.system.values import pack
 
 # The columns that are looked for when none is named. A run's config.yaml spells them out, so they need not exist.
 ANSWER = "answer"
+IMAGES, IMAGE = "images", "image"
 
 
 class Example(msgspec.Struct, frozen=True):
@@ -25,6 +28,7 @@ class Example(msgspec.Struct, frozen=True):
     ground_truth: Any
     extra_info: dict[str, Any]
     responses: list[str]
+    images: list[Reference]
 
 
 class Layout(msgspec.Struct, frozen=True):
@@ -52,17 +56,21 @@ class Layout(msgspec.Struct, frozen=True):
         """Whether the user named the answer's column, and it is not among these."""
         return self.answer_key != ANSWER and self.answer_key.casefold() not in {name.casefold() for name in columns}
 
-    def parse(self, stored: Row) -> Example:
+    def parse(self, stored: Row, columns: list[str], folder: Path) -> Example:
+        """`columns` and `folder` are those of the row's file."""
         check_depth(stored)
         row = dict(zip(self._respelt(stored), stored.values(), strict=True))
-        for column in ("images", "videos", "audios"):
+        for column in ("videos", "audios"):
             if row.get(column) and not is_blank(row[column]) and row[column] != "[]":
-                raise ValueError(f"it has {column}, and only text prompts are supported")
+                raise ValueError(f"it has {column}, and only text and images are supported")
+        for column in ("video", "audio"):
+            if isinstance(row.get(column), dict) and row[column].keys() & {"bytes", "path"}:  # the hub's form
+                raise ValueError(f"it has {column}, and only text and images are supported")
 
         responses = [] if self.response_key is None else _responses(row.get(self.response_key), self.response_key)
         answer = row.get(self.answer_key)
         answer_was_named = self.answer_key != ANSWER and self.answer_key in row
-        messages = self._pop_messages(row)
+        messages, images = self._pop_messages(row, self._pop_images(row, columns, folder))
         tools = as_json(as_nested(row.pop("tools", None), "tools", list)) or None
         source = source_name(row.pop("data_source", None))
         extra_info = as_nested(row.pop("extra_info", None), "extra_info", dict)
@@ -75,7 +83,7 @@ class Layout(msgspec.Struct, frozen=True):
         if self.require_answer:
             truth = _for_built_in_scorers(truth)
         extra_info = {str(key): value for key, value in extra_info.items()}
-        return Example(messages, tools, source, pack(truth), pack(extra_info), responses)
+        return Example(messages, tools, source, pack(truth), pack(extra_info), responses, images)
 
     def blank_column(self, example: Example) -> str | None:
         """Describe the column that the run needs and that this row leaves blank, if there is one."""
@@ -85,9 +93,20 @@ class Layout(msgspec.Struct, frozen=True):
             return f"response in {self.response_key!r} (distill.response_key)"
         return None
 
-    def _pop_messages(self, row: Row) -> list[Message]:
+    def _pop_images(self, row: Row, columns: list[str], folder: Path) -> list[Reference] | None:
+        """Return None if there is no column of images. A mark in the text is then only text."""
+        named = (*self.prompt_keys, self.answer_key, self.response_key)
+        keys = [key for key in (IMAGES, IMAGE) if key not in named and key in map(str.casefold, columns)]
+        if IMAGE in keys and is_other_text(row.get(IMAGE), folder):
+            keys.remove(IMAGE)
+        found = [images for key in keys if (images := references(row.pop(key, None), key))]
+        if len(found) > 1:
+            raise ValueError(f"it has both {IMAGES!r} and {IMAGE!r}: rename the one that the model should not see")
+        return next(iter(found), []) if keys else None
+
+    def _pop_messages(self, row: Row, images: list[Reference] | None) -> tuple[list[Message], list[Reference]]:
         key = next((key for key in self.prompt_keys if not is_blank(row.get(key))), self.prompt_keys[0])
-        messages = as_messages(row.pop(key, None), key)
+        messages, images = as_messages(row.pop(key, None), key, images)
         if ends_with_assistant(messages) and not self.continue_final_message:
             raise ValueError(
                 f"the last message of {key!r} is the assistant's. For the model to continue it, set "
@@ -96,11 +115,13 @@ class Layout(msgspec.Struct, frozen=True):
             )
         if ends_with_assistant(messages) and (role := messages[-1]["role"]) != "assistant":
             raise ValueError(f"to be continued, the last message of {key!r} needs the role 'assistant', not {role!r}")
-        return messages
+        if ends_with_assistant(messages) and not isinstance(messages[-1]["content"], str):
+            raise ValueError(f"to be continued, the last message of {key!r} must have no image")
+        return messages, images
 
     def _respelt(self, columns: Collection[str]) -> list[str]:
         """A spreadsheet's `Answer` stands for `answer`, unless that is there too."""
-        keys = (*self.prompt_keys, self.answer_key, self.response_key)
+        keys = (IMAGES, IMAGE, *self.prompt_keys, self.answer_key, self.response_key)
         absent = {key.casefold(): key for key in keys if key and key not in columns}
         return [column if column in keys else absent.pop(column.casefold(), column) for column in columns]
 

@@ -1,12 +1,22 @@
-"""Turn a row's prompt into chat messages. One that cannot be understood raises ValueError."""
+"""Turn a row's prompt into chat messages. One that cannot be understood raises ValueError.
+
+A message's content is text. Only one with an image has a list of parts: {"type": "image"}, which holds nothing, and
+{"type": "text", "text": ...}. The images are kept beside the messages, in the order of their parts.
+"""
 
 import re
+from itertools import groupby
 from typing import Any
 
 from tailrace.data.cells import as_json, as_nested, as_text
+from tailrace.data.images import Reference, reference
+from tailrace.model.chat import as_parts
 
 Message = dict[str, Any]
 
+IMAGE_MARK = "<image>"  # where an image goes, in the text of verl's rows
+
+_IMAGE = {"type": "image"}
 _SHAREGPT_ROLES = {"system": "system", "human": "user", "user": "user", "gpt": "assistant", "assistant": "assistant"}
 _ASSISTANT_ROLES = {"assistant", "gpt", "model"}
 # Text is taken for JSON by how it begins, so that broken JSON and Python's repr are refused, and not trained on.
@@ -17,7 +27,8 @@ _OBJECT_AS_TEXT = re.compile(
 )
 
 
-def as_messages(value: Any, column: str) -> list[Message]:
+def as_messages(value: Any, column: str, images: list[Reference] | None) -> tuple[list[Message], list[Reference]]:
+    """Return the messages and all their images. `images` are those of the row's column, or None if there is none."""
     if not isinstance(value, list | dict):
         value = as_text(value) or ""
     if isinstance(value, bytes):
@@ -27,10 +38,24 @@ def as_messages(value: Any, column: str) -> list[Message]:
         raise ValueError(f"{column!r} must be text or a list of messages, not one object: {value!r:.80}")
     if is_text:
         value = as_nested(value, column, list) if _LIST_AS_TEXT.match(value) else [{"role": "user", "content": value}]
-    messages = [_message(message) for message in as_json(value)]
+    in_parts: list[Reference | None] = []
+    messages = [_message(as_json(_without_images(message, in_parts))) for message in value]
+    if in_parts:
+        return messages, _filled(in_parts, images or [])
     if not any(message["content"].strip() for message in messages):
         raise ValueError(f"no prompt in {column!r} (data.prompt_key)")
-    return messages
+    return (messages, []) if images is None else (_with_images(messages, len(images)), images)
+
+
+def text_of(message: Message) -> str:
+    content = message["content"]
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+
+
+def with_text(message: Message, before: str = "", after: str = "") -> Message:
+    """Return the message with more text at its start or its end."""
+    parts = [*as_parts(before), *as_parts(message["content"]), *as_parts(after)]
+    return message | {"content": _content(parts)}
 
 
 def ends_with_assistant(messages: list[Message]) -> bool:
@@ -42,7 +67,7 @@ def _message(message: Any) -> Message:
         case {"role": str(), "content": str()}:
             return dict(message)
         case {"role": str(), "content": list(parts)}:
-            return {**message, "content": "".join(map(_text_part, parts))}
+            return {**message, "content": _content(parts)}
         case {"role": str(), "tool_calls": list()} if "content" not in message:
             return {**message, "content": ""}
         case {"from": str(speaker), "value": str(text)}:
@@ -52,8 +77,66 @@ def _message(message: Any) -> Message:
     raise ValueError(f"a message needs a 'role' and text as its 'content', not {message!r:.80}")
 
 
+def _content(parts: list[Any]) -> str | list[dict[str, Any]]:
+    """Join the texts that follow one another. With no image among the parts, the content is that one text."""
+    if _IMAGE not in parts:
+        return "".join(map(_text_part, parts))
+    joined: list[dict[str, Any]] = []
+    for is_image, run in groupby(parts, lambda part: part == _IMAGE):
+        if is_image:
+            joined += [dict(_IMAGE) for _ in run]
+        elif text := "".join(map(_text_part, run)):
+            joined += as_parts(text)
+    return joined
+
+
 def _text_part(part: Any) -> str:
     match part:
-        case {"type": "text", "text": str(text)}:
+        case {"type": "text" | "input_text", "text": str(text)}:
             return text
-    raise ValueError(f"only text prompts are supported, not {part!r:.80}")
+    raise ValueError(f"a part of a message must be text or an image, not {part!r:.80}")
+
+
+def _without_images(message: Any, found: list[Reference | None]) -> Any:
+    """Return the message with its image parts emptied. Add what each held to `found`, which may be nothing."""
+    if not (isinstance(message, dict) and isinstance(message.get("content"), list)):
+        return message
+    parts = []
+    for part in message["content"]:
+        match part:
+            case {"type": "image" | "image_url" | "input_image"}:
+                if part.get("index") not in (None, len(found)):
+                    raise ValueError("the 'index' of its image parts must count up from 0: put the images in order")
+                found.append(reference(part))
+                parts.append(_IMAGE)
+            case {"type": "video" | "video_url" | "audio" | "audio_url" | "input_audio" as kind}:
+                raise ValueError(f"a message has a part of type {kind!r}, and only text and images are supported")
+            case _:
+                parts.append(part)
+    return message | {"content": parts}
+
+
+def _filled(in_parts: list[Reference | None], images: list[Reference]) -> list[Reference]:
+    """Give the column's images to the parts that hold none."""
+    if (empty := in_parts.count(None)) != len(images):
+        raise ValueError(f"its messages have {empty} empty image part(s), but its column has {len(images)} image(s)")
+    remaining = iter(images)
+    return [next(remaining) if own is None else own for own in in_parts]
+
+
+def _with_images(messages: list[Message], count: int) -> list[Message]:
+    """Put an image part at each mark, as verl does, or with no marks, all before the user's first text, as TRL does."""
+    marks = sum(message["content"].count(IMAGE_MARK) for message in messages)
+    if marks == count:
+        return [message | {"content": _content(_split_at_marks(message["content"]))} for message in messages]
+    if marks:
+        raise ValueError(f"its text has {marks} {IMAGE_MARK} mark(s), but it has {count} image(s)")
+    for place, message in enumerate(messages):
+        if message["role"] == "user":
+            content = _content([_IMAGE] * count + as_parts(message["content"]))
+            return [*messages[:place], message | {"content": content}, *messages[place + 1 :]]
+    raise ValueError(f"it has an image, but no message of the user's and no {IMAGE_MARK} mark to say where that goes")
+
+
+def _split_at_marks(text: str) -> list[dict[str, Any]]:
+    return [part for piece in text.split(IMAGE_MARK) for part in (_IMAGE, *as_parts(piece))][1:]

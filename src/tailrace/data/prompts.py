@@ -1,23 +1,33 @@
 """The rows of several files as one list of prompts, each tokenised when it is asked for."""
 
 import hashlib
+import logging
 import random
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from itertools import accumulate
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
+import pyarrow as pa
 
 from tailrace.data.files import File
+from tailrace.data.images import ImageFile, ImageReader
 from tailrace.data.layout import ANSWER, Example, Layout, listed, source_name
 from tailrace.data.length import far_too_long, most_characters
 from tailrace.data.locations import locate
+from tailrace.data.messages import IMAGE_MARK, text_of
 from tailrace.data.template import Template
 from tailrace.errors import InputError
 from tailrace.group import Prompt
+
+if TYPE_CHECKING:
+    from tailrace.data.vision import Vision  # which imports transformers
+
+log = logging.getLogger(__name__)
 
 CHECK_ALL_ROWS = 100_000  # up to this many rows are all checked at the start
 CHECK_FIRST_ROWS = 1_000  # with more, only this many of each file
@@ -26,6 +36,7 @@ FIT_ROWS = 10_000  # the most rows that are tokenised in search of one that fits
 
 class PromptSet:
     """`sources` holds the distinct `data_source` values, and `fingerprint` is a hash of the files' bytes, in order.
+    It also covers the image files of the rows that are checked at the start.
 
     `training` chooses among the splits of a folder. `other_paths` are the rest of the run's data, for validation or for
     training. They are read only to look for a column that was named and that none of `paths` has.
@@ -45,6 +56,7 @@ class PromptSet:
         template_options: Mapping[str, Any] | None = None,
         training: bool = True,
         other_paths: Sequence[str] = (),
+        vision: "Vision | None" = None,
     ) -> None:
         if not paths:
             raise InputError("no data files are given")
@@ -53,7 +65,10 @@ class PromptSet:
         continues = bool(options.get("continue_final_message"))
         self._max_tokens = max_tokens
         self._layout = Layout(prompt_keys, answer_key, require_answer, response_key, continues)
-        self._template = Template(tokenizer, system_prompt, options)
+        self._template = Template(tokenizer, system_prompt, options, vision)
+        self._vision, self._image_reader = vision, ImageReader()
+        self._rows_with_images: list[int] = []  # among those that are checked at the start
+        self._warned_of_marks = False
         entries = [self._read(path, training) for path in paths]
         self._files = [file for files in entries for file in files]
         self._starts = [0, *accumulate(len(file.rows) for file in self._files)]
@@ -63,9 +78,12 @@ class PromptSet:
             rows = range(first, first + sum(len(file.rows) for file in files))
             self._check_entry(path, files, rows)
             first = rows.stop
+        image_digests = self._check_images()
         self._check_one_fits(", ".join(paths))
         self.sources = {source for file in self._files for source in _sources(file)}
-        self.fingerprint = hashlib.sha256(b"".join(file.digest for file in self._files)).hexdigest()
+        self.fingerprint = hashlib.sha256(
+            b"".join([*(file.digest for file in self._files), *image_digests])
+        ).hexdigest()
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -75,11 +93,13 @@ class PromptSet:
         example = self._example(row)
         if example is None or self._layout.blank_column(example):
             return None
-        tokens = self._tokens(row, example)
+        images = self._images(row, example)
+        tokens = self._tokens(row, example, images)
         if tokens is None or len(tokens) > self._max_tokens:
             return None
         asked = [message for message in example.messages if message["role"] == "user"] or example.messages
-        return Prompt(row, tokens, asked[-1]["content"], **msgspec.structs.asdict(example))
+        fields = msgspec.structs.asdict(example) | {"images": [image.data for image in images]}
+        return Prompt(row, tokens, text_of(asked[-1]), **fields)
 
     def why_skipped(self, row: int) -> Literal["header", "blank", "overlong"]:
         """Say why `get` gave None for this row."""
@@ -98,15 +118,32 @@ class PromptSet:
     def _example(self, row: int) -> Example | None:
         with self._naming(row) as (file, index):
             stored = file.rows[index]
-            return None if stored is None else self._layout.parse(stored)
+            return None if stored is None else self._layout.parse(stored, file.rows.columns, file.folder)
 
-    def _tokens(self, row: int, example: Example) -> list[int] | None:
+    def _images(self, row: int, example: Example) -> list[ImageFile]:
+        if not example.images:
+            return []
+        with self._naming(row) as (file, _):
+            if self._vision is None or self._vision.refusal:
+                model = self._vision.refusal if self._vision else "a model that takes only text"
+                raise ValueError(f"it has images, but model.path is {model}")
+            processor = self._vision.processor  # first, since it says what to install
+            images = self._image_reader.read(example.images, file.folder)
+            for image in images:
+                try:
+                    processor.layout(*image.size)
+                except ValueError as error:
+                    raise ValueError(f"the model's processor refuses an image of size {image.size}: {error}") from error
+            return images
+
+    def _tokens(self, row: int, example: Example, images: list[ImageFile] | None = None) -> list[int] | None:
         """Return None for a prompt that is far too long to be worth tokenising."""
         # Rendering would copy it several times. Many templates trim a message.
-        if sum(len(message["content"].strip()) for message in example.messages) > most_characters(self._max_tokens):
+        if sum(len(text_of(message).strip()) for message in example.messages) > most_characters(self._max_tokens):
             return None
+        sizes = [image.size for image in images or self._images(row, example)]
         with self._naming(row):
-            text = self._template.prompt_text(example.messages, example.tools)
+            text = self._template.prompt_text(example.messages, example.tools, sizes)
             if far_too_long(text, self._max_tokens, self._template.encode):
                 return None
             return self._template.prompt_tokens(text)
@@ -155,10 +192,36 @@ class PromptSet:
         shapes = set()
         for row in rows:
             if example := self._example(row):
-                shape = (bool(example.tools), *(message["role"] for message in example.messages))
+                shape = (bool(example.tools), *((each["role"], type(each["content"])) for each in example.messages))
                 if shape not in shapes and self._tokens(row, example):
                     shapes.add(shape)
+                if example.images:
+                    self._rows_with_images.append(row)
+                else:
+                    self._warn_of_marks(row, example)
                 yield row, example
+
+    def _warn_of_marks(self, row: int, example: Example) -> None:
+        """The images may be in a column of another name, and the model would then be trained blind."""
+        if self._warned_of_marks or self._vision is None or self._vision.refusal:
+            return
+        if any(IMAGE_MARK in message["content"] for message in example.messages):
+            self._warned_of_marks = True
+            with self._naming(row) as (file, index):
+                place = f"{file.name}: {file.rows.place(index)}"
+            log.warning("%s: there is no column 'images', so the model reads %s as text", place, IMAGE_MARK)
+
+    def _check_images(self) -> list[bytes]:
+        """Decode the images of the rows that were checked, and return the digests of those that are files."""
+
+        def check(row: int) -> list[bytes]:
+            example = self._example(row)
+            assert example is not None
+            images = zip(example.images, self._images(row, example), strict=True)
+            return [image.digest for reference, image in images if isinstance(reference, str)]
+
+        with ThreadPoolExecutor(pa.cpu_count()) as threads:  # Pillow lets go of the interpreter while it decodes.
+            return [digest for digests in threads.map(check, self._rows_with_images) for digest in digests]
 
     def _sampled(self, rows: range) -> Iterator[tuple[int, Example]]:
         for row in sorted(random.Random(0).sample(rows, min(len(rows), CHECK_FIRST_ROWS))):
@@ -196,7 +259,8 @@ class PromptSet:
                 lengths.append(len(tokens))
         tried = "" if count == len(self) else f" of {count:,} evenly spaced rows"
         shortest = f"; the shortest{tried} has {min(lengths)} tokens" if lengths else ""
-        raise InputError(f"{names}: no prompt fits in data.max_prompt_tokens={self._max_tokens}{shortest}")
+        hint = ". Its images count, and data.processor_options can make them smaller" if self._rows_with_images else ""
+        raise InputError(f"{names}: no prompt fits in data.max_prompt_tokens={self._max_tokens}{shortest}{hint}")
 
 
 def _sources(file: File) -> set[str]:

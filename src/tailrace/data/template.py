@@ -3,14 +3,28 @@
 import difflib
 import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from os.path import commonprefix
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tailrace.data.layout import Message
+from tailrace.data.messages import with_text
 from tailrace.errors import InputError
-from tailrace.model.chat import MARK, QUESTION, TURN, chat_text, end_of_turn_token, has_template, template_source
+from tailrace.model.chat import (
+    MARK,
+    QUESTION,
+    TURN,
+    as_parts,
+    chat_text,
+    end_of_turn_token,
+    has_template,
+    template_source,
+)
+from tailrace.model.images import Size
+
+if TYPE_CHECKING:
+    from tailrace.data.vision import Vision  # which imports transformers
 
 # Arguments of apply_chat_template that would change the form of its result, or cut a prompt short.
 RESERVED = {"add_generation_prompt", "max_length", "padding", "return_dict", "return_tensors", "tokenize", "truncation"}
@@ -25,8 +39,12 @@ _TOOLS = (
 class Template:
     """Everything that the model reads is rendered here, so the template's options reach all of it."""
 
-    def __init__(self, tokenizer: Any, system_prompt: str | None, options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, tokenizer: Any, system_prompt: str | None, options: Mapping[str, Any], vision: "Vision | None" = None
+    ) -> None:
         _check_options(tokenizer, options)
+        self._vision = vision
+        self._media_tokens = vision.tokens if vision else []
         self._tokenizer = tokenizer
         self._system_prompt = system_prompt
         self._options = dict(options)
@@ -34,10 +52,11 @@ class Template:
         first = tokenizer.encode("a")[:1]
         self._bos: list[int] = first if first != self.encode("a")[:1] else []
 
-    def render(self, messages: list[Message], tools: list[Any] | None) -> list[int]:
-        return self.prompt_tokens(self.prompt_text(messages, tools))
+    def render(self, messages: list[Message], tools: list[Any] | None, sizes: Sequence[Size] = ()) -> list[int]:
+        return self.prompt_tokens(self.prompt_text(messages, tools, sizes))
 
-    def prompt_text(self, messages: list[Message], tools: list[Any] | None) -> str:
+    def prompt_text(self, messages: list[Message], tools: list[Any] | None, sizes: Sequence[Size] = ()) -> str:
+        """`sizes` has the width and the height of each image in the messages."""
         if self._system_prompt and messages[0]["role"] != "system":
             if self._drops_system_message:
                 raise ValueError("the chat template leaves out system messages, so data.system_prompt has no effect")
@@ -50,8 +69,19 @@ class Template:
         if (tools := tools or self._tools) and not self._knows_tools:
             described = _TOOLS.format("\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools))
             first, *rest = messages  # not a new system message, which some templates refuse
-            messages, tools = [first | {"content": f"{described}\n\n{first['content']}"}, *rest], None
-        return self._text(messages, tools)
+            messages, tools = [with_text(first, before=f"{described}\n\n"), *rest], None
+        if self._media_tokens:
+            messages, tools = self.without_media_tokens(messages), self.without_media_tokens(tools)
+        if not sizes:
+            return self._text(messages, tools)
+        assert self._vision is not None
+        if not has_template(self._tokenizer, self._options):
+            placeholder = self._vision.processor.placeholder
+            messages = [
+                message | {"content": "".join(part.get("text", placeholder) for part in as_parts(message["content"]))}
+                for message in messages
+            ]
+        return self._vision.expand(self._text(messages, tools), sizes)
 
     def prompt_tokens(self, text: str) -> list[int]:
         if not (tokens := self.encode(text)):
@@ -139,9 +169,18 @@ class Template:
 
     def harmless(self, text: str) -> str:
         """Text from outside stays text: a special token that it spells is broken up, so it cannot end a turn."""
-        for special in self._special_tokens:
-            text = text.replace(special, f"{special[0]} {special[1:]}")
-        return text
+        return _broken_up(text, [*self._special_tokens, *self._media_tokens])
+
+    def without_media_tokens(self, value: Any) -> Any:
+        """Break up the tokens for images wherever the text in a value spells one, since no image comes with it."""
+        match value:
+            case str():
+                return _broken_up(value, self._media_tokens)
+            case list():
+                return list(map(self.without_media_tokens, value))
+            case dict():
+                return {self.without_media_tokens(key): self.without_media_tokens(item) for key, item in value.items()}
+        return value
 
     @cached_property
     def _special_tokens(self) -> list[str]:
@@ -161,6 +200,12 @@ class Template:
 
     def _text(self, messages: list[Message], tools: list[Any] | None = None) -> str:
         return chat_text(self._tokenizer, messages, self._options | {"tools": tools})
+
+
+def _broken_up(text: str, tokens: list[str]) -> str:
+    for token in tokens:
+        text = text.replace(token, f"{token[0]} {token[1:]}")
+    return text
 
 
 def _check_options(tokenizer: Any, options: Mapping[str, Any]) -> None:

@@ -3,8 +3,10 @@
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 from tailrace.errors import InputError
@@ -16,12 +18,12 @@ TURN = {"role": "assistant", "content": MARK}
 
 
 def has_template(tokenizer: Any, options: Mapping[str, Any]) -> bool:
-    return bool(tokenizer.chat_template or options.get("chat_template"))
+    return bool(tokenizer.chat_template or options.get("chat_template") or _processor_template(tokenizer))
 
 
 def template_source(tokenizer: Any, options: Mapping[str, Any]) -> str:
     """Return the text of the template. The option `chat_template` is such a text, or names one of the tokenizer's."""
-    own = options.get("chat_template")
+    own = options.get("chat_template") or _processor_template(tokenizer)
     return tokenizer.get_chat_template(str(own) if own else None, options.get("tools") or None)
 
 
@@ -44,6 +46,8 @@ def chat_text(
     if "strftime_now" in source:
         source = _with_fixed_clock(source, str(options.get("date") or DEFAULT_DATE))
     arguments["chat_template"] = source
+    if _wants_parts(tokenizer, source):
+        messages = [message | {"content": as_parts(message["content"])} for message in messages]
     try:
         return tokenizer.apply_chat_template(
             messages, add_generation_prompt=add_generation_prompt, tokenize=False, **arguments
@@ -51,6 +55,11 @@ def chat_text(
     except Exception as error:  # a template is a program, and may raise anything
         reason = str(error).strip().partition("\n")[0]
         raise ValueError(f"the chat template refuses it: {reason:.400}") from error
+
+
+def as_parts(content: str | list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Return the content of a message as a list of parts, as one with an image has it."""
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 def end_of_turn_token(tokenizer: Any, options: Mapping[str, Any]) -> int | None:
@@ -76,6 +85,33 @@ def _first_marker(tokenizer: Any, text: str) -> int | None:
     special = [token for token in tokens if token in added and added[token].special]
     tags = [token for token in tokens if re.fullmatch(r"<\S+>", tokenizer.decode([token]).strip())]
     return next(iter(special or tags), None)
+
+
+@lru_cache(4)
+def _processor_template(tokenizer: Any) -> str | None:
+    """Read the template that an older vision model keeps for its processor. The tokenizer's may not know of images."""
+    for name in ("processor_config.json", "chat_template.json"):
+        if tokenizer.name_or_path and (file := Path(tokenizer.name_or_path) / name).is_file():
+            try:
+                source = json.loads(file.read_bytes()).get("chat_template")
+            except (ValueError, AttributeError) as error:
+                raise InputError(f"model.path: {file} is damaged ({error})") from error
+            if isinstance(source, str):
+                return source
+    return None
+
+
+@lru_cache(4)
+def _wants_parts(tokenizer: Any, source: str) -> bool:
+    """Whether the template shows a message's text only if its content is a list of parts, as many for vision do."""
+
+    def shows(content: Any) -> bool:
+        with suppress(Exception):
+            message = {"role": "user", "content": content}
+            return MARK in tokenizer.apply_chat_template([message], chat_template=source, tokenize=False)
+        return False
+
+    return "text" in source and not shows(MARK) and shows(as_parts(MARK))
 
 
 @lru_cache(16)

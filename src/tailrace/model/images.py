@@ -4,7 +4,6 @@ Pillow is imported late, since it comes only with the `vision` extra.
 """
 
 import io
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -18,6 +17,9 @@ MAX_BYTES = 32_000_000
 MAX_PIXELS = 64_000_000
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # for some others, Pillow would start a program
 
+Size = tuple[int, int]
+"""Width and height."""
+
 _ORIENTATION = 0x0112  # the EXIF tag
 _SIDEWAYS = (5, 6, 7, 8)  # its values that swap width and height
 
@@ -27,7 +29,7 @@ def check_length(length: int) -> None:
         raise ValueError(f"has {length:,} bytes, and the limit is {MAX_BYTES:,}")
 
 
-def checked_size(data: bytes) -> tuple[int, int]:
+def checked_size(data: bytes) -> Size:
     """Read the file to its end, and return the width and height that `decode` will give."""
     with _opened(data) as image:
         width, height = image.size
@@ -74,8 +76,7 @@ def _opened(data: bytes) -> Iterator["Image"]:
 
     check_length(len(data))
     try:
-        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            image = Image.open(io.BytesIO(data), formats=FORMATS)
+        image = Image.open(io.BytesIO(data), formats=FORMATS)
     except Image.DecompressionBombError:
         raise ValueError(f"has more pixels than the limit of {MAX_PIXELS:,}") from None
     except UnidentifiedImageError:

@@ -2,6 +2,7 @@
 
 import difflib
 import io
+import sys
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -10,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AutoConfig
 
 from tailrace.errors import InputError
-from tailrace.model.chat import chat_text
+from tailrace.model.chat import chat_text, has_template
 from tailrace.model.files import load_tokenizer
 from tailrace.model.images import decode
+from tailrace.model.loading import read_config
 from tailrace.system.extras import require
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ class Processor:
     """
 
     def __init__(self, folder: Path, options: Mapping[str, Any]) -> None:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = read_config(folder)
         self._processor = _load(folder, config)
         self._options = _checked_options(self._processor.image_processor, options)
         self._expansions: dict[Hashable, str] = {}
@@ -55,11 +56,13 @@ class Processor:
         """
         from PIL import Image
 
-        layout = self._layout(width, height)
+        layout = self.layout(width, height)
         if layout not in self._expansions:
             blank = Image.new("RGB", (width, height))
-            tokens = self._process([blank], do_rescale=False, do_normalize=False)["input_ids"][0]
-            self._expansions[layout] = self._processor.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+            quick = {"do_rescale": False, "do_normalize": False, "resample": Image.Resampling.NEAREST}
+            tokens = self._process([blank], **quick)["input_ids"][0]
+            text = self._processor.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+            self._expansions[layout] = sys.intern(text)  # Thousands of sizes may have the same one.
         return self._expansions[layout]
 
     def model_inputs(self, tokens: Sequence[int], images: Sequence[bytes]) -> dict[str, Tensor]:
@@ -90,7 +93,7 @@ class Processor:
         text = f"say a {self.placeholder} b c"
         with suppress(ValueError):  # A template also writes the tokens that open and close an image.
             parts = [{"type": "text", "text": "say a"}, {"type": "image"}, {"type": "text", "text": "b c"}]
-            if tokenizer.chat_template:
+            if has_template(tokenizer, {}):
                 rendered = chat_text(tokenizer, [{"role": "user", "content": parts}], {})
                 text = rendered if rendered.count(self.placeholder) == 1 else text
         text = text.replace(self.placeholder, self.expansion(*_EXAMPLE_SIZE))
@@ -108,8 +111,11 @@ class Processor:
             )
         )
 
-    def _layout(self, width: int, height: int) -> Hashable:
-        """Return something that is quick to find, and that images share only if their expansions are the same."""
+    def layout(self, width: int, height: int) -> Hashable:
+        """Return something that is quick to find, and that images share only if their expansions are the same.
+
+        Raises ValueError if the processor refuses this size.
+        """
         count = getattr(self._processor.image_processor, "get_number_of_image_patches", None)
         if count is not None:
             patches = count(height, width, self._options)
@@ -119,14 +125,23 @@ class Processor:
         return f"{width}x{height}"
 
 
+def why_no_images(config: Any) -> str | None:
+    """Say what the model is, if it cannot be given images."""
+    if getattr(config, "vision_config", None) is None:
+        return f"a {config.model_type} model, which takes only text"
+    from transformers import PROCESSOR_MAPPING
+
+    if getattr(config, "image_token_id", None) is None or type(config) not in PROCESSOR_MAPPING:
+        return f"a {config.model_type} model, whose images Tailrace cannot prepare"
+    return None
+
+
 def _load(folder: Path, config: Any) -> Any:
-    if not hasattr(config, "vision_config"):
-        raise InputError(f"model.path: {folder} is a {config.model_type} model, which takes no images")
+    if refusal := why_no_images(config):
+        raise InputError(f"model.path: {folder} is {refusal}")
     require("vision", "PIL", "A prompt with an image")
     from transformers import PROCESSOR_MAPPING
 
-    if type(config) not in PROCESSOR_MAPPING or getattr(config, "image_token_id", None) is None:
-        raise InputError(f"model.path: {folder} is a {config.model_type} model, whose images Tailrace cannot prepare")
     try:
         processor_class = without_video(PROCESSOR_MAPPING[type(config)])
         processor = processor_class.from_pretrained(folder, tokenizer=load_tokenizer(folder), trust_remote_code=False)

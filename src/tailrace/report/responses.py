@@ -1,15 +1,18 @@
 """The files in samples/, for reading."""
 
+import base64
 import re
 from pathlib import Path
 
 import msgspec
 
-from tailrace.rundir.samples import Sample, SampleResponse
+from tailrace.rundir.samples import IMAGES, Sample, SampleResponse
 from tailrace.system.disk import read_lines
 
 MOST_BYTES = 4 << 20
 """Of responses in a page that stands alone, over all its runs."""
+
+_THUMBNAIL = re.compile(r"[0-9a-f]{32}\.jpg")
 
 
 class Response(msgspec.Struct):
@@ -29,6 +32,7 @@ class Group(msgspec.Struct):
     prompt: str
     ground_truth: str
     responses: list[Response]
+    images: list[str]
 
 
 class Sheet(msgspec.Struct):
@@ -36,6 +40,8 @@ class Sheet(msgspec.Struct):
 
     groups: list[Group]
     left_out: int
+    thumbnails: dict[str, str]
+    """The groups' images by name, each a JPEG in Base64, or empty if its file is gone."""
 
 
 def sheet_names(folder: Path) -> list[str]:
@@ -46,12 +52,17 @@ def sheet_names(folder: Path) -> list[str]:
 
 def read_sheet(folder: Path, name: str, room: int = MOST_BYTES) -> Sheet:
     samples, groups = read_lines(folder / f"{name}.jsonl", Sample), []
+    thumbnails: dict[str, str] = {}
     for sample in samples:
         if room <= 0:
             break
         groups.append(_group(sample))
         room -= len(msgspec.json.encode(groups[-1]))
-    return Sheet(groups, len(samples) - len(groups))
+        for image in sample.images:
+            if image not in thumbnails:
+                thumbnails[image] = _thumbnail(folder, image)
+                room -= len(thumbnails[image])
+    return Sheet(groups, len(samples) - len(groups), thumbnails)
 
 
 def some_sheets(folder: Path, room: int) -> dict[str, Sheet]:
@@ -77,10 +88,20 @@ def _spread(names: list[str]) -> list[str]:
     return [names[index] for index in order]
 
 
+def _thumbnail(folder: Path, name: str) -> str:
+    """The name comes from a file, so it is not trusted to stay in the folder."""
+    file = folder / IMAGES / name
+    if _THUMBNAIL.fullmatch(name) and file.is_file() and not file.is_symlink():
+        return base64.b64encode(file.read_bytes()).decode()
+    return ""
+
+
 def _group(sample: Sample) -> Group:
     truth = sample.ground_truth
     text = "" if truth is None else truth if isinstance(truth, str) else msgspec.json.encode(truth).decode()
-    return Group(sample.row, sample.data_source, sample.prompt, text, list(map(_response, sample.responses)))
+    return Group(
+        sample.row, sample.data_source, sample.prompt, text, list(map(_response, sample.responses)), sample.images
+    )
 
 
 def _response(response: SampleResponse) -> Response:

@@ -18,7 +18,7 @@ class DatasetSource:
     async def rollout(self, prompt: Prompt, generate: Generate, seed: str, version: int) -> Group:
         trajectories = []
         for text in prompt.responses:
-            whole = self._tokens(self._following(prompt, text))
+            whole = self._tokens(self._following(prompt, self._template.without_media_tokens(text)))
             count = min(len(whole), self._max_tokens)
             trajectory = Trajectory(
                 tokens=whole[:count],

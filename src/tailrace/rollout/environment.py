@@ -11,8 +11,10 @@ from itertools import count, takewhile
 from tailrace.config.settings import Settings
 from tailrace.data.decoder import TAIL_TOKENS
 from tailrace.data.layout import Message
+from tailrace.data.messages import with_text
 from tailrace.engine.interface import Request
 from tailrace.group import Episode, Group, Prompt
+from tailrace.model.images import checked_size
 from tailrace.rewards.thoughts import StartsInThoughts, after_thoughts, opens_thoughts
 from tailrace.rollout.chat import Chat
 from tailrace.rollout.source import Generate, results_of, together
@@ -89,10 +91,12 @@ class EnvironmentSource:
         task = Task(prompt.text, prompt.data_source, prompt.ground_truth, prompt.extra_info, task_seed)
         outcomes = await results_of(self._pool.submit(Reset(number, task)) for number in episodes)
         stand_in = next((outcome.text for outcome in outcomes if not outcome.problem), "")  # keeps the prompt shared
+        sizes = list(map(checked_size, prompt.images))
         rendered = []
         for episode, outcome in zip(episodes.values(), outcomes, strict=True):
             text = outcome.text if self._observe(episode, outcome) else stand_in
-            rendered.append(self._chat.template.render(self._with_observation(prompt.messages, text), prompt.tools))
+            messages = self._with_observation(prompt.messages, text)
+            rendered.append(self._chat.template.render(messages, prompt.tools, sizes))
         common = takewhile(lambda column: len(set(column)) == 1, zip(*rendered, strict=False))
         shared = rendered[0][: max(1, min(len(list(common)), self._max_prompt_tokens))]
         openings = [tokens[len(shared) :] for tokens in rendered]
@@ -137,7 +141,7 @@ class EnvironmentSource:
         if place == 0:
             return [{"role": "user", "content": self._fitted(text)}, *messages]
         *earlier, last = messages[:place]
-        return [*earlier, last | {"content": f"{last['content']}\n\n{self._fitted(text)}"}, *messages[place:]]
+        return [*earlier, with_text(last, after=f"\n\n{self._fitted(text)}"), *messages[place:]]
 
     def _result(self, episode: Episode, call: Call | Outcome, outcome: Outcome) -> Message:
         """Count a call, and return the message that tells the model its outcome."""

@@ -44,12 +44,12 @@ def check_input(settings: Settings, *, training: bool) -> tuple[Plan, PromptSet]
     code, fingerprints = read_code(_code_settings(settings))
     with setting_up(code.install):
         schemas = _load_tools(settings, tokenizer, stops)
-    sets = [open_prompts(settings, tokenizer, schemas, training=True)] if training else []
+    sets = [open_prompts(settings, folder, tokenizer, schemas, training=True)] if training else []
     val_prompts: tuple[Prompt, ...] = ()
     if training:
         check_apart(settings.data.train, settings.data.val)
     if settings.data.val:
-        sets.append(open_prompts(settings, tokenizer, schemas, training=False))
+        sets.append(open_prompts(settings, folder, tokenizer, schemas, training=False))
         val_prompts = tuple(choose_validation_prompts(settings, sets[-1]))
         fingerprints["data.val"] = sets[-1].fingerprint
     sources = {source for prompts in sets for source in prompts.sources}

@@ -3,11 +3,13 @@
 import logging
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from tailrace.config.settings import Settings
 from tailrace.data import PromptSet
 from tailrace.data.template import Template
+from tailrace.data.vision import Vision
 from tailrace.errors import InputError
 from tailrace.group import Prompt
 
@@ -16,7 +18,9 @@ log = logging.getLogger(__name__)
 Schemas = Sequence[dict[str, Any]]
 
 
-def open_prompts(settings: Settings, tokenizer: Any, tool_schemas: Schemas, *, training: bool) -> PromptSet:
+def open_prompts(
+    settings: Settings, folder: Path, tokenizer: Any, tool_schemas: Schemas, *, training: bool
+) -> PromptSet:
     data = settings.data
     return PromptSet(
         data.train if training else data.val,
@@ -31,11 +35,16 @@ def open_prompts(settings: Settings, tokenizer: Any, tool_schemas: Schemas, *, t
         template_options=_options(settings, tool_schemas),
         training=training,
         other_paths=data.val if training else data.train,
+        vision=Vision(folder, tokenizer, data.processor_options),
     )
 
 
-def open_template(settings: Settings, tokenizer: Any, tool_schemas: Schemas = ()) -> Template:
-    return Template(tokenizer, settings.data.system_prompt, _options(settings, tool_schemas))
+def open_template(
+    settings: Settings, tokenizer: Any, tool_schemas: Schemas = (), folder: Path | None = None
+) -> Template:
+    """Without the model's folder, it renders only text."""
+    vision = Vision(folder, tokenizer, settings.data.processor_options) if folder else None
+    return Template(tokenizer, settings.data.system_prompt, _options(settings, tool_schemas), vision)
 
 
 def choose_validation_prompts(settings: Settings, rows: PromptSet) -> list[Prompt]:

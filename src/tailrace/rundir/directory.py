@@ -24,7 +24,7 @@ from tailrace.rundir.control import Control
 from tailrace.rundir.export import ExportFolder
 from tailrace.rundir.ledger import Entry
 from tailrace.rundir.resuming import SettingChange
-from tailrace.rundir.samples import Sample
+from tailrace.rundir.samples import IMAGES, Sample
 from tailrace.system.disk import (
     PATIENCE_S,
     Patience,
@@ -212,7 +212,14 @@ class RunDirectory:
     def write_samples(self, kind: str, step: int, samples: list[Sample]) -> None:
         def write() -> None:
             self.samples.mkdir(exist_ok=True)
-            (self.samples / f"{kind}-{step:06d}.jsonl").write_bytes(_lines(samples))
+            for sample in samples:
+                for name, thumbnail in (sample.thumbnails or {}).items():
+                    file = self.samples / IMAGES / name
+                    if not file.exists() or file.stat().st_size != len(thumbnail):  # A full disk may have cut it short.
+                        file.parent.mkdir(exist_ok=True)
+                        file.write_bytes(thumbnail)
+            stored = [msgspec.structs.replace(sample, thumbnails=msgspec.UNSET) for sample in samples]
+            (self.samples / f"{kind}-{step:06d}.jsonl").write_bytes(_lines(stored))
 
         if samples:
             self.patience.write(write)

@@ -3,8 +3,13 @@
 from typing import Any
 
 import msgspec
+import xxhash
 
 from tailrace.group import Episode, Group, Response
+from tailrace.model.images import thumbnail
+
+IMAGES = "images"  # the folder in samples/ that has the thumbnails
+THUMBNAIL_SIDE = 224
 
 
 class SampleResponse(msgspec.Struct):
@@ -34,9 +39,18 @@ class Sample(msgspec.Struct):
     ground_truth: Any
     responses: list[SampleResponse] = msgspec.field(name="answers")
     starts_in_thoughts: bool = False
+    images: list[str] = []
+    """The file in samples/images/ of each of the prompt's images."""
+    thumbnails: dict[str, bytes] | msgspec.UnsetType = msgspec.UNSET
+    """Those files, on their way to the run directory. No stored line has them."""
 
     @classmethod
     def of(cls, group: Group) -> "Sample":
         prompt, responses = group.prompt, list(map(SampleResponse.of, group.responses))
         thinking = any(response.starts_in_thoughts for response in group.responses)
-        return cls(prompt.row, prompt.data_source, prompt.text, prompt.ground_truth, responses, thinking)
+        sample = cls(prompt.row, prompt.data_source, prompt.text, prompt.ground_truth, responses, thinking)
+        if prompt.images:
+            sample.images = [f"{xxhash.xxh3_128_hexdigest(image)}.jpg" for image in prompt.images]
+            originals = dict(zip(sample.images, prompt.images, strict=True))
+            sample.thumbnails = {name: thumbnail(image, THUMBNAIL_SIDE) for name, image in originals.items()}
+        return sample

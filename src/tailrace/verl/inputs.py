@@ -38,6 +38,7 @@ def map_data(launch: Launch) -> None:
     launch.copy("data.shuffle", "data.shuffle")
     launch.put("seed", launch["data.seed"] or 0, "data.seed")
     _spread(launch, "data.template_options", "data.apply_chat_template_kwargs")
+    _spread(launch, "data.processor_options", "data.mm_processor_kwargs")
     if launch[template := f"{MODEL}.custom_chat_template"]:
         launch.copy("data.template_options.chat_template", template)
     launch.skip("the tokenizer's own template is used", template)

@@ -21,6 +21,7 @@ UNSUPPORTED: list[tuple[str, tuple[Any, ...], str]] = [
     ("reward.sandbox_fusion.url", OFF, "no built-in scorer runs code; call the sandbox from reward.function"),
     ("reward.reward_manager.source", (None, "register"), "there are no reward managers; use reward.function"),
     ("data.reward_fn_key", ("data_source",), "the column data_source chooses the scorer"),
+    ("data.image_key", ("images", "image", None), "images are read from the column `images` or `image`; rename yours"),
     ("data.train_max_samples", (-1, *OFF), "every row of the training files is used; cut the files"),
     ("data.custom_cls.* data.datagen.* data.sampler.*", OFF, "prompts come from files, in order or shuffled"),
     ("trainer.v1.sampler.custom_sampler.* trainer.v1.sampler.sampler_kwargs*", OFF, "there are no custom samplers"),
@@ -115,9 +116,9 @@ NOT_NEEDED = {
     "rows are read and tokenised as they are reached": """
         data.return_* data.dataloader_num_workers data.validation_shuffle *.use_shm
     """,
-    "only text is supported, and rows with images, video or audio are refused": """
-        data.image_* data.video_key data.audio_key data.mm_processor_kwargs* *.freeze_vision_tower
-    """,
+    "the model's own processor prepares the images in the column `images` or `image`": "data.image_*",
+    "rows with video or audio are refused": "data.video_key data.audio_key",
+    "a vision tower is frozen unless you set model.train_vision=true": "*.freeze_vision_tower",
     "no code is run from a model's repository; transformers has to know the model": "*.trust_remote_code",
     "tokens are packed without padding, and train.micro_batch_tokens bounds a pass": """
         *_micro_batch_size *_micro_batch_size_per_gpu *.log_prob_use_dynamic_bsz *.log_prob_max_token_len_per_gpu

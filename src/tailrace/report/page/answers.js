@@ -14,17 +14,27 @@ function showGroups(sheet, note) {
     sheet.left_out && `The file in samples/ has ${count(sheet.left_out, "more group")}.`,
     note,
   ].filter(Boolean).join(" ");
-  byId("groups").replaceChildren(...found.slice(0, MOST_GROUPS).map(groupView));
+  byId("groups").replaceChildren(
+    ...found.slice(0, MOST_GROUPS).map((group, place) => groupView(group, place, sheet.thumbnails)),
+  );
 }
 
-function groupView(group, place) {
+function imageView(thumbnail, place) {
+  if (!thumbnail) return make("span", { className: "image quiet", title: "Its file in samples/images/ is gone." }, "?");
+  return make("img", { className: "image", alt: `Image ${place + 1}`, src: `data:image/jpeg;base64,${thumbnail}` });
+}
+
+function groupView(group, place, thumbnails) {
+  const images = (most) => group.images.slice(0, most).map((name, index) => imageView(thumbnails[name], index));
   const rewards = make("b", {}, group.responses.map((answer) => figure(answer.reward)).join("  "));
   const origin = make("span", { className: "quiet" }, `${group.data_source} row ${group.row}`);
-  const summary = make("summary", {}, origin, rewards, make("bdi", {}, group.prompt.slice(0, 300)));
+  const summary = make("summary", {}, origin, rewards, ...images(1), make("bdi", {}, group.prompt.slice(0, 300)));
   const view = make("details", { className: "group", open: !place }, summary);
   const fill = () => {
-    const given = [["Prompt", group.prompt], ["Ground truth", group.ground_truth]].filter(([, text]) => text);
-    view.append(...given.map(([name, text]) => entry([name], [text])), ...group.responses.map(answerView));
+    const beside = make("div", { className: "pictured" }, ...images(), make("div", {}, group.prompt));
+    if (group.images.length || group.prompt) view.append(entry(["Prompt"], [group.images.length ? beside : group.prompt]));
+    if (group.ground_truth) view.append(entry(["Ground truth"], [group.ground_truth]));
+    view.append(...group.responses.map(answerView));
   };
   if (view.open) fill();
   else view.addEventListener("toggle", fill, { once: true });

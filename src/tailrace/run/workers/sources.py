@@ -22,7 +22,8 @@ from tailrace.system.resources import release_freed_memory
 def open_chat(plan: Plan, stop_strings: Sequence[str]) -> Chat:
     tokenizer = load_tokenizer(plan.model_folder)
     stops = stop_tokens(plan.model_folder, tokenizer, plan.settings.data.template_options)
-    return Chat(tokenizer, open_template(plan.settings, tokenizer, plan.tool_schemas), stops, stop_strings)
+    template = open_template(plan.settings, tokenizer, plan.tool_schemas, plan.model_folder)
+    return Chat(tokenizer, template, stops, stop_strings)
 
 
 def start_driver(

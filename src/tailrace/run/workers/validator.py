@@ -41,7 +41,7 @@ def work(plan: Plan, rank: int, link: Link) -> None:
         link.follow_layers(teacher.model.model.layers)
     scoring = Scoring(settings)
     # DAPO's AIME file has each problem 32 times. An environment may make different ones out of rows that look alike.
-    problems = [p.row if settings.tools.environment else (*p.tokens, repr(p.ground_truth)) for p in prompts]
+    problems = [p.row if settings.tools.environment else (*p.tokens, *p.images, repr(p.ground_truth)) for p in prompts]
 
     for command in link.commands("a version to validate"):
         assert isinstance(command, Validate)
@@ -58,17 +58,19 @@ def work(plan: Plan, rank: int, link: Link) -> None:
             fill_in_text(group, chat)
             watchdog.tick()
         link.doing("scoring", f"scoring the responses of version {command.version}")
+        samples = []
         # All at once: a pool that saw only the first response, and failed on it, would call the function broken.
         for group, futures in [(group, scoring.submit(group)) for group in groups]:
             link.wait_for(futures)
             fill_in(group, futures)
+            samples.append(Sample.of(group))
             link.progress += 1
         metrics = validation_metrics(
             groups, rewarded=settings.rewarded, problems=problems if settings.eval.temperature else ()
         )
         if teachers:
             metrics["val/kl"] = _divergence(student, teachers, groups, settings)
-        link.send(Validated(command.version, metrics, list(map(Sample.of, groups))))
+        link.send(Validated(command.version, metrics, samples))
 
 
 def _generate(
