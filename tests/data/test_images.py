@@ -10,10 +10,13 @@ import struct
 import subprocess
 import sys
 import zlib
+from pathlib import Path
 
 import pytest
 import torch
+from huggingface_hub import try_to_load_from_cache
 from PIL import Image
+from transformers import AutoProcessor
 
 from tailrace.data import PromptSet
 from tailrace.data.vision import Vision
@@ -257,6 +260,41 @@ def test_a_turned_photograph_has_the_tokens_of_its_upright_size(save, load, fold
     prompts = load(path, folder=folders["idefics3"], options=options)
     tall = vision.reference_inputs(folders["idefics3"], user(shown(vision.picture(0, (16, 32))), text("a")), **options)
     assert prompts.get(0).tokens == tall["input_ids"][0].tolist()
+
+
+def test_whether_there_are_images_is_known_at_the_start(save, load, monkeypatch):
+    plain = {"prompt": "say a"}
+    assert not load(save("rows.jsonl", [plain | {"images": []}])).has_images
+    assert load(save("rows.jsonl", [plain, plain | {"image": "a.png"}])).has_images
+    monkeypatch.setattr("tailrace.data.prompts.CHECK_ALL_ROWS", 1)
+    monkeypatch.setattr("tailrace.data.prompts.CHECK_FIRST_ROWS", 1)
+    assert load(save("rows.jsonl", [plain] * 99 + [plain | {"images": "a.png"}])).has_images
+    with pytest.raises(InputError, match="line 100: it has an image, but no row that was checked"):
+        load(save("rows.jsonl", [plain] * 99 + [{"prompt": user(shown("a.png"))}])).get(99)
+
+
+@pytest.mark.parametrize("splitting", [False, True])
+def test_smolvlm_gets_the_ids_and_pixels_of_its_published_processor(splitting, save, load):
+    config = try_to_load_from_cache("HuggingFaceTB/SmolVLM-256M-Instruct", "preprocessor_config.json")
+    if not isinstance(config, str):
+        pytest.skip("SmolVLM-256M-Instruct is not in the hub's cache")
+    folder, options = Path(config).parent, {"do_image_splitting": splitting}
+    prompt = load(
+        save("rows.jsonl", [{"prompt": "<image>Is it like <image>?", "images": ["a.png", "more/b b.jpg"]}]),
+        folder=folder,
+        options=options,
+        max_tokens=4096,
+    ).get(0)
+    first, second = (shown(Image.open(io.BytesIO(file))) for file in (A, B))
+    expected = AutoProcessor.from_pretrained(folder, **options).apply_chat_template(
+        user(first, text("Is it like "), second, text("?")),
+        add_generation_prompt=True,
+        tokenize=True,
+        return_dict=True,
+        return_tensors="pt",
+    )
+    del expected["attention_mask"]
+    assert_same(Processor(folder, options).model_inputs(prompt.tokens, prompt.images), dict(expected))
 
 
 WITHOUT_PILLOW = """

@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from tailrace.data.files import File
 from tailrace.data.images import ImageFile, ImageReader
-from tailrace.data.layout import ANSWER, Example, Layout, listed, source_name
+from tailrace.data.layout import ANSWER, IMAGES, Example, Layout, listed, source_name
 from tailrace.data.length import far_too_long, most_characters
 from tailrace.data.locations import locate
 from tailrace.data.messages import IMAGE_MARK, text_of
@@ -36,7 +36,8 @@ FIT_ROWS = 10_000  # the most rows that are tokenised in search of one that fits
 
 class PromptSet:
     """`sources` holds the distinct `data_source` values, and `fingerprint` is a hash of the files' bytes, in order.
-    It also covers the image files of the rows that are checked at the start.
+    It also covers the image files of the rows that are checked at the start. `has_images` says whether any
+    prompt may have an image.
 
     `training` chooses among the splits of a folder. `other_paths` are the rest of the run's data, for validation or for
     training. They are read only to look for a column that was named and that none of `paths` has.
@@ -69,6 +70,7 @@ class PromptSet:
         self._vision, self._image_reader = vision, ImageReader()
         self._rows_with_images: list[int] = []  # among those that are checked at the start
         self._warned_of_marks = False
+        self.has_images = False
         entries = [self._read(path, training) for path in paths]
         self._files = [file for files in entries for file in files]
         self._starts = [0, *accumulate(len(file.rows) for file in self._files)]
@@ -78,6 +80,8 @@ class PromptSet:
             rows = range(first, first + sum(len(file.rows) for file in files))
             self._check_entry(path, files, rows)
             first = rows.stop
+        if len(self) > CHECK_ALL_ROWS and vision and not vision.refusal:  # Most rows have not been looked at.
+            self.has_images |= any(name.casefold() == IMAGES for file in self._files for name in file.rows.columns)
         image_digests = self._check_images()
         self._check_one_fits(", ".join(paths))
         self.sources = {source for file in self._files for source in _sources(file)}
@@ -94,6 +98,9 @@ class PromptSet:
         if example is None or self._layout.blank_column(example):
             return None
         images = self._images(row, example)
+        if images and not self.has_images:
+            with self._naming(row):
+                raise ValueError("it has an image, but no row that was checked at the start has: move it to the top")
         tokens = self._tokens(row, example, images)
         if tokens is None or len(tokens) > self._max_tokens:
             return None
@@ -196,6 +203,7 @@ class PromptSet:
                 if shape not in shapes and self._tokens(row, example):
                     shapes.add(shape)
                 if example.images:
+                    self.has_images = True
                     self._rows_with_images.append(row)
                 else:
                     self._warn_of_marks(row, example)
@@ -227,6 +235,7 @@ class PromptSet:
         for row in sorted(random.Random(0).sample(rows, min(len(rows), CHECK_FIRST_ROWS))):
             with suppress(InputError):  # The run stops at that row, if it gets there.
                 if example := self._example(row):
+                    self.has_images = self.has_images or bool(self._images(row, example))
                     yield row, example
 
     def _check_answers(self, path: str, examples: Iterator[tuple[int, Example]], unit: str) -> None:
