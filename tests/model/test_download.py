@@ -8,8 +8,11 @@ from http.server import ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 import pytest
+import torch
 from huggingface_hub import constants
+from safetensors.torch import load, save
 
+from tailrace import InputError
 from tailrace.model.files import fetch_model, load_tokenizer
 from tests.data.test_hub import Hub, digest
 
@@ -60,16 +63,38 @@ def served(tiny_model, tmp_path, monkeypatch):
         return resolve(host, port, *args, **kwargs)
 
     monkeypatch.setattr(socket, "getaddrinfo", resolve_only_the_server)
-    yield set(server.files)
+    yield server.files
     server.shutdown()
     server.server_close()
 
 
 def test_all_that_an_export_carries_over_is_downloaded_and_no_other_weights(served, monkeypatch):
     folder = fetch_model("acme/tiny")
-    assert {str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file()} == served - set(UNWANTED)
+    assert {str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file()} == served.keys() - set(
+        UNWANTED
+    )
     assert load_tokenizer(folder).chat_template.keys() == {"default", "tool_use"}
 
     (folder / "LICENSE").unlink()  # as in a cache that transformers has filled
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert fetch_model("acme/tiny") == folder
+
+
+def test_a_model_that_is_not_accepted_costs_no_download_of_weights(served, tmp_path):
+    def refuse(folder):
+        assert load_tokenizer(folder).eos_token == "</s>"
+        raise InputError("no tier")
+
+    with pytest.raises(InputError, match=r"^no tier$"):
+        fetch_model("acme/tiny", accept=refuse)
+    assert not list(tmp_path.rglob("*.safetensors"))
+
+
+def test_every_file_that_the_index_lists_is_downloaded(served):
+    served["model-1.safetensors"] = served.pop("model.safetensors")
+    served["mtp.safetensors"] = save({"mtp.weight": torch.ones(1)})
+    places = dict.fromkeys(load(served["model-1.safetensors"]), "model-1.safetensors") | {
+        "mtp.weight": "mtp.safetensors"
+    }
+    served["model.safetensors.index.json"] = json.dumps({"weight_map": places}).encode()
+    assert {file.name for file in fetch_model("acme/tiny").glob("*.safetensors")} == set(places.values())

@@ -41,7 +41,7 @@ def test_a_tied_head_is_read_as_transformers_reads_it(folder, stored):
         ({"model_type": "t5", "is_encoder_decoder": True}, r"is an encoder-decoder \(t5\)"),
         ({"model_type": "vit"}, "neither a causal language model nor an image-text model"),
         ({"model_type": "qwen99"}, "'qwen99', which the installed transformers does not know"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantised with awq, and only mxfp4 and fp8"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(folder, change, message):
@@ -128,3 +128,29 @@ def test_rope_scaling_that_would_silently_reset_theta_is_refused(tiny_model, tmp
         fetch_model(str(folder))
     edit(folder / "config.json", rope_theta=1e6)
     assert fetch_model(str(folder)) == folder
+
+
+def test_a_multimodal_models_decoder_gives_the_stop_token_only_if_nothing_else_does(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model("qwen3_5", eos_token_id=9), tmp_path / "model")
+    edit(folder / "generation_config.json", eos_token_id=7)
+    assert stop_tokens(folder, load_tokenizer(folder)) == {2, 7}
+    (folder / "generation_config.json").unlink()
+    assert stop_tokens(folder, load_tokenizer(folder)) == {2, 9}
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [
+        ("model.layers.1.block_sparse_moe.experts.3.w1.weight", None, r"lacks .* such as \S+\.experts\.3\.w1\.weight"),
+        ("model.layers.1.block_sparse_moe.experts.4.w2.weight", torch.ones(32, 48), r"4\.w2\.weight has the shape"),
+        ("model.norm.weight", torch.ones(31), r"model\.norm\.weight has the shape \[31\]"),
+        ("norm.weight", torch.ones(32), r"both model\.norm\.weight and norm\.weight"),
+        ("lm_head.weight", torch.ones(64, 32, dtype=torch.int8), r"lm_head\.weight is quantised \(I8\)"),
+    ],
+)
+def test_files_that_could_not_be_exported_again_are_refused_at_once(tiny_model, tmp_path, key, value, message):
+    folder = shutil.copytree(tiny_model("mixtral"), tmp_path / "model")
+    weights = load_file(folder / "model.safetensors") | {key: value}
+    save_file({key: each for key, each in weights.items() if each is not None}, folder / "model.safetensors")
+    with pytest.raises(InputError, match=message):
+        fetch_model(str(folder))

@@ -20,6 +20,7 @@ from tailrace.model.files import load_tokenizer, stop_tokens
 from tailrace.model.tensors import Reader, write_weights
 
 _NAMED_TEMPLATES = "additional_chat_templates"
+_GEMMA_3 = ("gemma3_text", "gemma3n_text")
 _CARRIED = (
     *("*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "*.py", "tokenizer*"),
     *("licen[cs]e*", "notice*", "copying*", "use_policy*"),
@@ -88,12 +89,13 @@ def _rope_for_transformers_4(config: PretrainedConfig, written: Mapping[str, Any
     """Returns the keys without which version 4, ignoring `rope_parameters`, would silently use its defaults."""
     rope = getattr(config, "rope_parameters", None) or {}
     local = rope.get("sliding_attention") or {}
-    rope = rope.get("full_attention") or rope
+    if config.model_type in (*_GEMMA_3, "olmo3"):  # others that have RoPE by the kind of layer are too new for it
+        rope = rope.get("full_attention") or rope
     if "rope_theta" not in rope:
         return {}
     keys = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
     defaults = {"rope_theta": getattr(config, "default_theta", None)}
-    if config.model_type in ("gemma3_text", "gemma3n_text"):
+    if config.model_type in _GEMMA_3:
         keys["rope_local_base_freq"] = local["rope_theta"]
         defaults = {"rope_theta": 1e6, "rope_local_base_freq": 1e4}
     if rope.get("rope_type", "default") != "default" or "mrope_section" in rope:

@@ -13,7 +13,7 @@ from vllm.v1.sample.logits_processor import BatchUpdate, LogitsProcessor, proces
 
 from tailrace.engine.sampler import Sampling, draws, sample_each
 from tailrace.engine.vllm.sweeper import mark_shared_memory
-from tailrace.engine.vllm.weights import Place, read_shared
+from tailrace.engine.vllm.weights import Place, read_shared, without_ties
 
 mark_shared_memory()  # a rank imports this file before it makes any
 
@@ -60,5 +60,8 @@ class _Row:
 
 class Loader:
     def load_shared_weights(self: Any, folder: str, path: str, places: dict[str, Place]) -> None:
+        modules = self.get_model().named_modules(remove_duplicate=False)
+        if not any(name.endswith("lm_head") for name, _ in modules):  # Gemma 2 computes with its embedding
+            places = without_ties(places)
         with set_current_vllm_config(self.vllm_config):  # vllm-ascend's worker does not do this itself
             self.reload_weights(weights_iterator=read_shared(Path(folder), path, places))

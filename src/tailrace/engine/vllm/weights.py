@@ -102,6 +102,12 @@ def read_shared(folder: Path, path: str, places: dict[str, Place]) -> Iterator[t
     return _as_published(folder).as_stored(tensors.items(), tensors.__getitem__)
 
 
+def without_ties(places: dict[str, Place]) -> dict[str, Place]:
+    """Keep only the first name of each tensor."""
+    first = {offset: name for name, (offset, _, _) in reversed(places.items())}
+    return {name: place for name, place in places.items() if first[place[0]] == name}
+
+
 @functools.cache
 def _as_published(folder: Path) -> Conversion:
     """Give the keys that transformers would save. The folder's own may be in a form that vLLM does not read."""
