@@ -19,7 +19,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, PreTrainedModel, Qwen3Config
 
 from tailrace.device import choose_device
-from tailrace.model.network import load_model
+from tailrace.model.tiers import load_model
 from tailrace.trainer.parts import Part
 
 DECODING_TARGET, TRAINING_TARGET, DTYPE = 5.0, 2.0, torch.bfloat16

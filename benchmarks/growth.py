@@ -30,7 +30,7 @@ from tailrace.config.settings import Settings
 from tailrace.engine.builtin.engine import Engine
 from tailrace.engine.interface import Request
 from tailrace.model.files import fetch_model, load_tokenizer
-from tailrace.model.network import load_model
+from tailrace.model.tiers import load_model
 from tailrace.system.resources import release_freed_memory
 from tailrace.trainer.parts import Part
 

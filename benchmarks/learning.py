@@ -30,7 +30,7 @@ from tailrace.engine.builtin.engine import Engine
 from tailrace.engine.interface import Request, complete
 from tailrace.engine.sampler import Sampling
 from tailrace.model.files import fetch_model, load_tokenizer, stop_tokens
-from tailrace.model.network import load_model
+from tailrace.model.tiers import load_model
 
 RECIPES = Path(__file__).parents[1] / "recipes"
 sys.path.append(str(RECIPES))

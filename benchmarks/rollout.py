@@ -23,7 +23,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from tailrace.engine.builtin.engine import Engine
 from tailrace.engine.interface import Request, complete
 from tailrace.model.files import fetch_model
-from tailrace.model.network import load_model
+from tailrace.model.tiers import load_model
 
 ROOT = Path(__file__).parents[1]
 TARGETS = {"vLLM": 1.8, "generate": 3.0}

@@ -30,7 +30,7 @@ from tailrace.engine.builtin.engine import Engine
 from tailrace.engine.interface import Request
 from tailrace.group import Group, Prompt, Response
 from tailrace.model.files import fetch_model
-from tailrace.model.network import load_model
+from tailrace.model.tiers import load_model
 from tailrace.run.workers.rollout import follow_weights
 from tailrace.system.resources import usable_cores
 from tailrace.trainer.policy import Policy
@@ -102,7 +102,7 @@ def measure(data: str) -> dict[str, Any]:
         for prompt, ids in groups[: STEPS - sent]:
             sent += 1
             ours.send((prompt, [finished[id] for id in ids]))
-    assert checksums(dict(engine.model.named_parameters())) == ours.recv()
+    assert checksums(dict(engine.model.network.named_parameters())) == ours.recv()
     return {"sizes": receiver.sizes, "step_s": statistics.median(gaps[1]), "longest_s": list(map(max, gaps))}
 
 

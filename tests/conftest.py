@@ -79,7 +79,7 @@ def attention_path(request, monkeypatch):
     if request.param != "compiled":
         monkeypatch.setattr(build, "library", lambda: None)
     if request.param == "varlen":
-        monkeypatch.setattr(varlen, "supports", lambda _, scores: scores.cap is None and scores.sinks is None)
+        monkeypatch.setattr(varlen, "supports", lambda _, scores: scores.cap is None)
         monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", flash)
 
 

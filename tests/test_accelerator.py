@@ -13,7 +13,7 @@ from tailrace.device import KINDS
 from tailrace.engine.builtin.engine import Engine
 from tailrace.engine.interface import complete
 from tailrace.engine.sampler import Sampling
-from tailrace.model.network import load_model
+from tailrace.model.tiers import load_model
 from tailrace.trainer.policy import Policy
 from tailrace.trainer.step import Trainer
 from tests import tiny
@@ -59,7 +59,7 @@ def test_the_trainer_matches_a_plain_loop(device, tiny_model, family, dtype, tol
     metrics = Trainer(Policy(model, dtype, settings), settings).step(groups, 0.02)
     assert metrics["logprob_gap"] < tolerance
     assert metrics["grad_norm"] == pytest.approx(gradients.norm().item(), rel=tolerance)
-    trained = dict(model.named_parameters())
+    trained = dict(model.network.named_parameters())
     moves = torch.cat([(trained[name].cpu() - old).flatten() for name, old in reference.named_parameters()])
     clear = gradients.abs() > tolerance * gradients.abs().max()
     torch.testing.assert_close(

@@ -4,7 +4,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from tailrace.model.network import load_model
+from tailrace.model.tiers import load_model
 
 CPU = torch.device("cpu")
 EOS = 2

@@ -110,6 +110,21 @@ class Segment:
     """The index of the response in whose loss it is."""
 
 
+@dataclass(frozen=True, eq=False)
+class Media:
+    """The prompt's images, as the language model takes them from the vision tower. They have n tokens in all."""
+
+    places: "Tensor"
+    """[n]: the positions of those tokens, which are the same on every path of the group."""
+    reach: "Tensor"
+    """[n]: the last position that each sees. It is past its own where an image attends both ways, as in Gemma 3."""
+    features: "Tensor"
+    """[n, depth, H]: each one's embedding, and then what is added to it after each of the first layers (Qwen3-VL)."""
+    rotary: "Tensor"
+    """[axes, L]: the rotary positions up to the first token after the images. M-RoPE has three axes, and gives an
+    image fewer positions than tokens. Later tokens count on from the last column."""
+
+
 @dataclass(eq=False)
 class Group:
     """A stage reads only the parts that it needs. The supervisor, for one, never has the segments."""
@@ -119,6 +134,7 @@ class Group:
     segments: list[Segment] = field(default_factory=list)
     per_token: dict[str, "Tensor"] = field(default_factory=dict)
     """Such as `rollout_logprobs`. `run/stages.py` says which stage adds which."""
+    media: Media | None = None
 
     def add_segment(self, tokens: "Tensor", parent: int | None = None, response: int | None = None) -> int:
         """Add a segment, and return its index."""

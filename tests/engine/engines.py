@@ -12,8 +12,8 @@ from tailrace.engine.builtin.engine import Engine
 from tailrace.engine.interface import Request, complete
 from tailrace.engine.memory import vllm_kv_bytes
 from tailrace.engine.vllm.engine import VllmEngine
+from tailrace.model.loading import meta_network
 from tailrace.model.lora import add_adapters
-from tailrace.model.network import meta_model
 from tests import tiny
 from tests.sealed import MARK
 
@@ -35,14 +35,14 @@ def shape(family):
 def start_builtin(folder, dtype, words):
     settings, model = load_settings(*words), tiny.ours(folder, dtype)
     if settings.lora.rank:
-        add_adapters(model, settings.lora)
+        add_adapters(model.network, settings.lora)
     limits = {"max_running": settings.rollout.max_running, "prefill_tokens": settings.rollout.prefill_tokens}
     return Engine(model, kv_tokens=settings.rollout.kv_tokens, **limits)
 
 
 def start_vllm(folder, dtype, words):
     settings = load_settings(*VLLM, *words)
-    kv_bytes = vllm_kv_bytes(meta_model(folder).to(dtype), settings, 0, on_cpu=True)
+    kv_bytes = vllm_kv_bytes(meta_network(folder).to(dtype), settings, 0, on_cpu=True)
     return VllmEngine(folder, settings, dtype=dtype, kv_bytes=kv_bytes)
 
 

@@ -30,7 +30,7 @@ def check(engine, folder, requests):
 def counted(engine):
     """The number of tokens in each forward pass from now on."""
     sizes = []
-    engine.model.model.embed_tokens.register_forward_hook(lambda _, inputs, __: sizes.append(inputs[0].numel()))
+    engine.model.network.model.embed_tokens.register_forward_hook(lambda _, inputs, __: sizes.append(inputs[0].numel()))
     return sizes
 
 
@@ -124,7 +124,7 @@ def test_windowed_memory_follows_the_window(tiny_model):
     check(start(folder, kv_tokens=32), folder, group(tiny.tokens(100), 3, 60))
     check(start(folder, kv_tokens=8), folder, mixed_requests())
     mixed = start(tiny_model("gemma3_text"), kv_tokens=100_000, max_running=4, prefill_tokens=16)
-    assert [len(layer) for layer in mixed._cache] == [112, 100_000]
+    assert [len(store) for store, _ in mixed._storage.keys] == [112, 100_000]
 
 
 def test_a_request_that_can_never_fit_is_refused_at_once(tiny_model):
@@ -136,7 +136,7 @@ def test_a_request_that_can_never_fit_is_refused_at_once(tiny_model):
 
 def test_any_eos_id_ends_the_response_and_is_kept(tiny_model):
     engine, script = start(tiny_model()), iter([5, 7, 9])
-    engine.model.lm_head.register_forward_hook(lambda *_: 100 * torch.eye(64)[[next(script)]])
+    engine.model.head.register_forward_hook(lambda *_: 100 * torch.eye(64)[[next(script)]])
     (response,) = complete(engine, [Request([1, 2, 3], 10, stop_tokens={2, 7})])
     assert (response.tokens, response.stopped, len(response.logprobs)) == ([5, 7], True, 2)
 

@@ -5,10 +5,16 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tailrace.config import load_settings
-from tailrace.engine.memory import builtin_kv_tokens, vllm_kv_bytes
+from tailrace.engine.memory import builtin_pools, vllm_kv_bytes
+from tailrace.model.needs import CacheNeeds, Keys, State
 
 GB, WEIGHTS, TOKEN = 10**9, 16.38 * 10**9, 36 * 2 * 8 * 128 * 2
 LONG = "rollout.max_response_tokens=8192"
+KEYS = [Keys(None, 8, 128, torch.bfloat16, layer) for layer in range(36)]
+
+
+def builtin_kv_tokens(model, *arguments):
+    return builtin_pools(model, CacheNeeds(KEYS, []), *arguments).kv_tokens
 
 
 @pytest.fixture
@@ -47,3 +53,11 @@ def test_each_rank_of_vllm_has_its_part_of_the_weights_and_of_each_token(model):
     assert WEIGHTS / 4 + 2 * GB < 40 * GB - pool("rollout.tensor_parallel=4") < WEIGHTS / 4 + 7 * GB
     assert pool("rollout.kv_tokens=20000", "rollout.tensor_parallel=4") == 20128 * TOKEN // 4
     assert pool("rollout.kv_tokens=20000", "rollout.tensor_parallel=16") == 20128 * TOKEN // 8
+
+
+def test_recurrent_states_take_at_most_half_of_the_memory_and_limit_how_many_run(model):
+    needs = CacheNeeds(KEYS[:8], [State((32, 128, 128), torch.float32)] * 24)  # 48 MiB for a sequence
+    assert builtin_pools(model, needs, load_settings(LONG), 8, 60 * GB, True).max_running == 128
+    tokens, running = builtin_pools(model, needs, load_settings(LONG), 8, 4 * GB, True)
+    assert running == 19
+    assert 4 * GB - needs.token_bytes < tokens * needs.token_bytes + 2 * running * 48 * 2**20 <= 4 * GB

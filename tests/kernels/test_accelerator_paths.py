@@ -11,8 +11,8 @@ from tailrace.engine.builtin.engine import Engine
 from tailrace.group import Segment
 from tailrace.kernels import build, varlen
 from tailrace.kernels.scores import Scores
-from tailrace.model.network import load_model
 from tailrace.model.packed import PackedLayout
+from tailrace.model.tiers import load_model
 from tests import tiny
 from tests.engine.engines import check, group, weights_of
 from tests.kernels.flash import flash
@@ -100,7 +100,7 @@ def test_recorded_steps_follow_the_responses_and_the_weights(recordings, tiny_mo
 def test_sequences_of_varying_length_give_what_the_host_does(device, monkeypatch, window):
     def results(place, dtype):
         layout, inputs = PackedLayout(forest, place), [x.to(place, dtype).requires_grad_() for x in qkv]
-        out = layout.attend(*inputs, 0, Scores(0.2, window))
+        out = layout.attend(*inputs, Scores(0.2, window))
         return [x.float().cpu() for x in (out, *torch.autograd.grad(out, inputs, grad.to(place, dtype)))]
 
     torch.manual_seed(0)

@@ -1,10 +1,9 @@
-from types import SimpleNamespace
-
 import pytest
 import torch
 
 from tailrace.engine.builtin.cache import CachedLayout
 from tailrace.engine.builtin.scheduler import Scheduler
+from tailrace.engine.builtin.storage import Storage
 from tailrace.group import Segment
 from tailrace.model.attention import attention
 from tailrace.model.packed import PackedLayout
@@ -22,7 +21,7 @@ def training(window):
 def rollout(window):
     """A prompt in two chunks, then decoding."""
     scheduler = Scheduler({window: 32}, max_running=1, prefill_tokens=3)
-    cache = [torch.full((32, 2, 1, LENGTH), torch.nan)]
+    cache = Storage(tiny.CPU, [(torch.full((32, 2, 1, LENGTH), torch.nan), True)], [])
     response, _ = (scheduler.add([1] * 6) for _ in range(2))
     for _ in range(6):
         if not response.parent.pending:
@@ -41,9 +40,8 @@ def test_the_output_buffer_is_filled_in_place_with_what_each_position_sees(path,
         count = len(positions)
         padded = torch.cat([torch.eye(LENGTH)[list(positions)], torch.full((2, LENGTH), torch.nan)])[None, None]
         output = torch.full((count + 2, 1, LENGTH), 7.0)
-        layer = SimpleNamespace(layer_idx=0)
         result, _ = attention(
-            layer, padded * 0, padded, padded, layout=layout, scaling=1.0, sliding_window=window, output=output
+            None, padded * 0, padded, padded, layout=layout, scaling=1.0, sliding_window=window, output=output
         )
         assert result is output
         assert (output[count:] == 7).all()

@@ -28,7 +28,7 @@ def source(tiny_model, tmp_path):
 
 
 def export(source, model=None, **template_options):
-    model, target = model or tiny.ours(source), source.with_name("export")
+    model, target = model or tiny.ours(source).network, source.with_name("export")
     target.mkdir()
     asked, shapes = [], {name: each.shape for name, each in model.named_parameters()}
     write_model(shapes, lambda name: asked.append(name) or model.get_parameter(name), source, target, template_options)
@@ -49,7 +49,7 @@ def contents(folder):
 
 
 def test_the_sources_files_are_carried_byte_for_byte_and_nothing_stale(source, tmp_path):
-    model = tiny.ours(source)
+    model = tiny.ours(source).network
     edit(source / "generation_config.json", do_sample=False, temperature=0.6)  # which transformers refuses to save
     edit(source / "config.json", torch_dtype="bfloat16", dtype="bfloat16", own_key="é")
     carried = ["tokenizer.model", "merges.txt", "LICENSE", "modeling_own.py", "additional_chat_templates/rag.jinja"]
@@ -90,7 +90,7 @@ def test_an_unusual_layout_is_kept_with_the_trained_values(tiny_model, tmp_path,
     else:
         weights = tiny.reference(source).state_dict()
     save_file(weights, source / "model.safetensors")
-    model = tiny.ours(source)
+    model = tiny.ours(source).network
     for parameter in model.parameters():
         parameter.data *= 2
     target = export(source, model)
@@ -103,7 +103,7 @@ def test_an_unusual_layout_is_kept_with_the_trained_values(tiny_model, tmp_path,
 def test_shards_are_kept_and_read_back_a_tensor_at_a_time(tiny_model, tmp_path, outside):
     source = shutil.copytree(tiny_model("qwen3_moe"), tmp_path / "source", ignore=shutil.ignore_patterns("model.*"))
     tiny.reference(tiny_model("qwen3_moe")).bfloat16().save_pretrained(source, max_shard_size="9KB")
-    model, index = tiny.ours(source), read(source / INDEX)
+    model, index = tiny.ours(source).network, read(source / INDEX)
     if outside:
         moved = (source / index["weight_map"]["lm_head.weight"]).rename(tmp_path / "elsewhere.safetensors")
         places = {key: name if (source / name).exists() else str(moved) for key, name in index["weight_map"].items()}

@@ -5,7 +5,6 @@ import torch
 
 from tailrace.group import Segment
 from tailrace.kernels.scores import Scores
-from tailrace.model.network import hidden_states
 from tailrace.model.packed import PackedLayout
 from tailrace.model.runs import lay_out
 from tests import tiny
@@ -16,11 +15,9 @@ def packed_logprobs(model, groups):
     for prompt, responses in groups:
         root = len(forest)
         forest += [Segment(torch.tensor(prompt)), *(Segment(torch.tensor(tokens), root) for tokens in responses)]
-    layout = PackedLayout(forest, tiny.CPU)
-    predictors = layout.predictors(index for index, segment in enumerate(forest) if segment.parent is not None)
-    hidden = hidden_states(model, layout.tokens, layout.positions, layout)[predictors]
+    hidden = model.predict(forest, [index for index, segment in enumerate(forest) if segment.parent is not None])
     targets = torch.tensor([token for _, responses in groups for response in responses for token in response])
-    return model.lm_head(hidden).log_softmax(-1).gather(1, targets[:, None])[:, 0]
+    return model.logits(hidden).log_softmax(-1).gather(1, targets[:, None])[:, 0]
 
 
 def assert_agrees_with_transformers(folder, shapes):
@@ -34,7 +31,7 @@ def assert_agrees_with_transformers(folder, shapes):
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
     found.mean().backward()
     expected.mean().backward()
-    gradients = [{name: p.grad for name, p in model.named_parameters()} for model in (ours, reference)]
+    gradients = [{name: p.grad for name, p in model.named_parameters()} for model in (ours.network, reference)]
     torch.testing.assert_close(*gradients, atol=1e-5, rtol=0)
 
 
@@ -87,7 +84,7 @@ def test_in_a_random_forest_a_token_attends_to_its_path_within_the_window(attent
         assert sorted(layout.tokens.tolist() + [paths[leaf][-1] for leaf in leaves]) == list(range(len(visible)))
         torch.manual_seed(seed)
         grad, *qkv = (torch.randn(layout.size, heads, 8, requires_grad=True) for heads in (2, 2, 1, 1))
-        found = layout.attend(*qkv, 0, Scores(0.3, window))
+        found = layout.attend(*qkv, Scores(0.3, window))
         expected = torch.nn.functional.scaled_dot_product_attention(
             *(x.transpose(0, 1) for x in qkv), visible[layout.tokens][:, layout.tokens], scale=0.3, enable_gqa=True
         ).transpose(0, 1)

@@ -11,7 +11,6 @@ import torch
 
 from tailrace.group import Segment
 from tailrace.model.files import fetch_model, load_tokenizer
-from tailrace.model.network import hidden_states
 from tailrace.model.packed import PackedLayout
 from tests import tiny
 from tests.model import other_version
@@ -70,7 +69,7 @@ def train_and_export(source, tmp_path, *words):
 def own_logits(model):
     ids = torch.tensor(other_version.IDS)
     layout = PackedLayout([Segment(ids), Segment(ids[:1], 0)], tiny.CPU)  # a leaf's last token has no row
-    return hidden_states(model, ids, torch.arange(len(ids)), layout) @ model.lm_head.weight.T
+    return model.logits(model.hidden_states(layout))
 
 
 def assert_same(logits, expected):

@@ -9,8 +9,8 @@ import torch
 
 from tailrace import InputError
 from tailrace.config import load_settings
+from tailrace.model.loading import meta_network
 from tailrace.model.lora import check_adapters
-from tailrace.model.network import meta_model
 from tests import tiny
 from tests.trainer.common import backward, make_trainer, stale_groups
 from tests.trainer.plain import Plain
@@ -63,12 +63,12 @@ def test_only_the_targets_have_state_and_bfloat16_loses_no_update(tiny_model):
     for _ in range(2):
         trainer.step(stale_groups(tiny_model()), 1e-6)
     assert sorted(name.split(".")[4] for name in masters) == ["q_proj"] * 4 + ["v_proj"] * 4
-    assert {weight.dtype for weight in trainer.policy.model.parameters()} == {torch.bfloat16}
+    assert {weight.dtype for weight in trainer.policy.model.network.parameters()} == {torch.bfloat16}
     assert not any(torch.equal(masters[name], first[name]) for name in masters)
 
 
 def test_an_unknown_target_and_a_missing_peft_are_named(tiny_model, monkeypatch):
-    model, settings = meta_model(tiny_model()), load_settings("lora=2", "lora.targets=query").lora
+    model, settings = meta_network(tiny_model()), load_settings("lora=2", "lora.targets=query").lora
     with pytest.raises(InputError, match=r"names query, but the linear layers of model\.path are down_proj, gate_proj"):
         check_adapters(model, settings)
     monkeypatch.setattr("importlib.util.find_spec", lambda _: None)

@@ -12,7 +12,9 @@ from safetensors.torch import load_file
 from torch.distributed.device_mesh import init_device_mesh
 
 from tailrace.config import load_settings
+from tailrace.model.loading import read_config
 from tailrace.model.tensors import Reader
+from tailrace.model.tiers import choose_tier
 from tailrace.trainer.parts import with_responses
 from tailrace.trainer.sharded import ShardedPolicy
 from tailrace.trainer.step import Trainer
@@ -32,7 +34,13 @@ def serve(pipe, rank, size, store):
         job, folder, words, dtype, *arguments = pipe.recv()
         try:
             settings = load_settings(*words)
-            pipe.send(job(Trainer(ShardedPolicy(folder, dtype, settings, mesh), settings), folder, *arguments))
+            pipe.send(
+                job(
+                    Trainer(ShardedPolicy(folder, choose_tier(read_config(folder)), dtype, settings, mesh), settings),
+                    folder,
+                    *arguments,
+                )
+            )
         except Exception:
             pipe.send(RuntimeError(traceback.format_exc()))
 
@@ -179,8 +187,8 @@ def start_again_and_count(trainer, folder):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Reader, "fill", counting)
-        policy = ShardedPolicy(folder, torch.float32, trainer._settings, trainer.policy._mesh)
-    held = sum(parameter.to_local().untyped_storage().nbytes() // 4 for parameter in policy.model.parameters())
+        policy = ShardedPolicy(folder, trainer.policy.model.fit, torch.float32, trainer._settings, trainer.policy._mesh)
+    held = sum(parameter.to_local().untyped_storage().nbytes() // 4 for parameter in policy.model.network.parameters())
     return most, held, sum(rows.numel() for rows in policy.weights().values())
 
 

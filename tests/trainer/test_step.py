@@ -106,7 +106,7 @@ def test_the_updates_are_those_of_a_plain_loop_even_through_a_step_with_no_signa
     # As a whole, since Adam magnifies rounding in the odd element whose gradient is next to nothing.
     start, trained, expected = (
         torch.nn.utils.parameters_to_vector(model.parameters())
-        for model in (tiny.reference(tiny_model()), trainer.policy.model, reference)
+        for model in (tiny.reference(tiny_model()), trainer.policy.model.network, reference)
     )
     assert (trained - expected).norm() < 1e-4 * (expected - start).norm()
 
@@ -164,7 +164,7 @@ def test_with_equal_weights_the_importance_ratio_is_one(tiny_model, address, sam
     trainer = make_trainer(tiny_model("qwen2"), f"rollout.temperature={sampling.temperature}", RATIO, lora)
     model, channel = tiny.ours(tiny_model("qwen2")), f"{sampling} {lora}"
     if lora != "lora=0":
-        add_adapters(model, load_settings(lora).lora, seed=5)
+        add_adapters(model.network, load_settings(lora).lora, seed=5)
     engine = Engine(model, kv_tokens=500)
     publisher, receiver = WeightPublisher(address, channel), WeightReceiver(address, channel)
     first = {name: weight.clone() for name, weight in trainer.policy.weights().items()}
@@ -176,8 +176,8 @@ def test_with_equal_weights_the_importance_ratio_is_one(tiny_model, address, sam
         assert (metrics["logprob_gap"], metrics["clip_fraction"]) == (pytest.approx(0, abs=1e-5), 0)
         publisher.publish(version, trainer.policy.weights())
         engine.prepare(version, receiver.receive(60).changes)()
-    held = dict(engine.model.named_parameters())
-    torch.testing.assert_close(held, dict(trainer.policy.model.named_parameters()), atol=0, rtol=0)
+    held = dict(engine.model.network.named_parameters())
+    torch.testing.assert_close(held, dict(trainer.policy.model.network.named_parameters()), atol=0, rtol=0)
     assert list(first) == [name for name in first if "lora" in name or lora == "lora=0"]
     assert not any(torch.equal(held[name], first[name]) for name in first)
 
@@ -186,7 +186,7 @@ def test_a_non_finite_gradient_skips_the_step_and_leaves_no_trace(tiny_model):
     groups = stale_groups(tiny_model())
     broken = make_group([1], [[5], [6]], [[math.nan], [-1.0]], [0, 1])
     trainer, untouched = make_trainer(tiny_model()), make_trainer(tiny_model())
-    hook = trainer.policy.model.model.norm.weight.register_hook(lambda gradient: gradient * math.inf)
+    hook = trainer.policy.model.network.model.norm.weight.register_hook(lambda gradient: gradient * math.inf)
     assert trainer.step([*groups, broken], 1e-2)["skipped"] == 1
     hook.remove()
     assert [each.step(groups, 1e-2)["skipped"] for each in (trainer, untouched)] == [0, 0]
@@ -196,7 +196,7 @@ def test_a_non_finite_gradient_skips_the_step_and_leaves_no_trace(tiny_model):
 @pytest.mark.parametrize(("checkpointing", "passes"), [("false", 1), ("true", 2)])
 def test_activation_checkpointing_computes_each_layer_again(tiny_model, checkpointing, passes):
     trainer, calls = make_trainer(tiny_model(), f"train.activation_checkpointing={checkpointing}"), []
-    trainer.policy.model.model.layers[0].self_attn.register_forward_hook(lambda *_: calls.append(1))
+    trainer.policy.model.layers[0].self_attn.register_forward_hook(lambda *_: calls.append(1))
     backward(trainer, stale_groups(tiny_model()))
     assert len(calls) == passes
 

@@ -43,7 +43,9 @@ def test_a_response_counts_once_however_many_branches_it_has(tiny_model):
 def test_each_token_that_leads_to_a_loss_is_computed_once(tiny_model):
     """Of 16 tokens, the last of each of the three leaves is only a target. A tool's last word leads to nothing."""
     trainer, computed = make_trainer(tiny_model()), []
-    trainer.policy.model.model.embed_tokens.register_forward_hook(lambda _, ids, __: computed.append(ids[0].numel()))
+    trainer.policy.model.network.model.embed_tokens.register_forward_hook(
+        lambda _, ids, __: computed.append(ids[0].numel())
+    )
     assert trainer.step([make_tree([*FORKED, (9, 4, None)], [1.0, 0.5])], 0)["computed_tokens"] == 10
     assert computed == [13]
 

@@ -77,3 +77,15 @@ def _ratio(log_ratio: Tensor) -> Tensor:
 def _unless_idle(values: Tensor, advantages: Tensor) -> Tensor:
     """A token with A = 0 counts for nothing, whatever it holds."""
     return torch.where(advantages == 0, 0.0, values)
+
+
+def load_imbalance(probabilities: Tensor, experts: Tensor, lengths: Sequence[int]) -> Tensor:
+    """probabilities: [N, routers, E]; experts: [N, routers, k] -> [N]. `lengths` divides the N tokens into responses.
+
+    Its mean over a response is the load-balancing loss of the Switch Transformer, E * sum(f_e * P_e), averaged over the
+    routers. f_e is the share of the response's tokens that use expert e, and P_e their mean probability of it. An even
+    load gives k.
+    """
+    used = torch.zeros_like(probabilities).scatter_(2, experts, 1.0)
+    shares = torch.cat([own.mean(0).expand_as(own) for own in used.split(list(lengths))])
+    return probabilities.shape[2] * (shares * probabilities).sum(2).mean(1)

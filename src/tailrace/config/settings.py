@@ -423,5 +423,10 @@ class Settings(Section):
         return bool(self.algorithm.kl_coef or self.algorithm.kl_reward_coef)
 
     @property
+    def reuses_image_features(self) -> bool:
+        """Whether the trainers and the reference take those from the rollout, and so need no vision tower."""
+        return not self.model.train_vision and self.distill.response_key is None
+
+    @property
     def multi_turn(self) -> bool:
         return bool(self.tools.functions or self.tools.environment)

@@ -15,7 +15,7 @@ from tailrace.engine.builtin.engine import Engine
 from tailrace.engine.interface import Request, complete
 from tailrace.group import Group, Prompt, Response
 from tailrace.kernels import build, cpu
-from tailrace.model.network import load_model
+from tailrace.model.tiers import load_model
 from tailrace.trainer.policy import Policy
 from tailrace.trainer.step import Trainer
 

@@ -8,8 +8,13 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from tailrace.engine.sampler import Sampling
+import torch
+from torch import Tensor
+
+from tailrace.engine.sampler import Sampling, draws, sample_each
 from tailrace.engine.stops import StopStrings
+from tailrace.errors import Diverged
+from tailrace.group import Media
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,8 @@ class Request:
     stop_strings: StopStrings | None = None
     follows: int | None = None
     """The id of the same response's previous turn, not yet released. Only then may it begin on older weights' keys."""
+    media: Media | None = None
+    """The features of the images among its tokens."""
 
 
 @dataclass
@@ -37,6 +44,8 @@ class Completion:
     """All that were sampled, including the stop token or the token that completed a stop string."""
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
+    experts: list[Tensor] = field(default_factory=list)
+    """If the model's routers are watched: for each token, the experts that predicted it, [routers, k]."""
     stopped: bool = False
     """Whether it ended by itself, and not at `max_tokens`."""
 
@@ -47,6 +56,7 @@ class Progress:
     def __init__(self, id: int, request: Request) -> None:
         self.request = request
         self.completion = Completion(id)
+        self.draws = draws(request.seed, request.drawn)
         self._scanner = request.stop_strings.scanner(request.tokens) if request.stop_strings else None
 
     def append(self, token: int, logprob: float, version: int) -> bool:
@@ -58,6 +68,19 @@ class Progress:
         if token in self.request.stop_tokens or (self._scanner and self._scanner.stops_at(token)):
             completion.stopped = True
         return completion.stopped or len(completion.tokens) == self.request.max_tokens
+
+
+def sample_next(progresses: list[Progress], logits: Tensor, experts: Tensor | None, version: int) -> list[bool]:
+    """Give each request a token from its row of `logits`, [N, vocabulary], and return which of them that has ended."""
+    uniforms = torch.tensor([next(progress.draws) for progress in progresses], device=logits.device)
+    tokens, logprobs = sample_each(logits, uniforms, [progress.request.sampling for progress in progresses])
+    if logprobs.isnan().any():
+        raise Diverged(f"the weights of version {version} give NaN logits")
+    if experts is not None:
+        for progress, own in zip(progresses, experts.to("cpu", torch.int16), strict=True):
+            progress.completion.experts.append(own)
+    drawn = zip(progresses, tokens.tolist(), logprobs.tolist(), strict=True)
+    return [progress.append(token, logprob, version) for progress, token, logprob in drawn]
 
 
 class RolloutEngine(Protocol):

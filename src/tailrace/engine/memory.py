@@ -1,4 +1,4 @@
-"""How large a KV pool may be. Only arithmetic, on a model that needs no weights.
+"""How large an engine's pools may be. Only arithmetic.
 
 `spare` is the memory that the worker may still take. On the CPU that is an allowance for the pool alone. On an
 accelerator all else that the engine will need comes out of it too.
@@ -6,11 +6,14 @@ accelerator all else that the engine will need comes out of it too.
 
 import logging
 import math
+from typing import Any, NamedTuple
 
 from transformers import PreTrainedModel
 
 from tailrace.config.settings import Settings
 from tailrace.engine.builtin.gathered import GATHER_TOKENS
+from tailrace.model import anatomy
+from tailrace.model.needs import CacheNeeds
 
 log = logging.getLogger(__name__)
 
@@ -18,27 +21,41 @@ _USABLE = 0.9  # the rest goes to the allocator's gaps, the kernels' workspaces 
 _BLOCK_TOKENS = 128  # the largest block in which any of vLLM's platforms hands out KV memory
 
 
-def builtin_kv_tokens(model: PreTrainedModel, settings: Settings, group_size: int, spare: int, on_cpu: bool) -> int:
-    """The model is on its device already, with only the parameters that are trained asking for gradients."""
-    rollout, prompt_tokens = settings.rollout, settings.data.max_prompt_tokens
+class Pools(NamedTuple):
+    kv_tokens: int
+    max_running: int
+    """It is below the setting if there is no room for so many recurrent states."""
+
+
+def builtin_pools(
+    model: PreTrainedModel, needs: CacheNeeds | None, settings: Settings, group_size: int, spare: int, on_cpu: bool
+) -> Pools:
+    """The model is on its device already, with only the parameters that are trained asking for gradients.
+
+    `needs` is None in the plain tier, where the model keeps its own cache.
+    """
+    rollout, prompt_tokens, running = settings.rollout, settings.data.max_prompt_tokens, settings.rollout.max_running
     if not on_cpu:
         second_copy = sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)
         spare = int(_USABLE * spare) - second_copy - _step_bytes(model, settings) - _attention_bytes(model, settings)
-    prompts = math.ceil(rollout.max_running / group_size) + 1
-    useful = prompts * prompt_tokens + rollout.max_running * rollout.max_response_tokens
-    affordable = spare // _token_bytes(model, model.config.num_key_value_heads)
-    return rollout.kv_tokens or max(context_tokens(settings), _within(useful, affordable, settings))
+    if needs and needs.states:  # two for each sequence, as a tree has fewer forks than leaves, in half of the memory
+        running = max(1, min(running, spare // (4 * needs.state_bytes)))
+        spare -= 2 * running * needs.state_bytes
+    prompts = math.ceil(running / group_size) + 1 if needs else running
+    useful = prompts * prompt_tokens + running * rollout.max_response_tokens
+    affordable = spare // max(1, needs.token_bytes if needs else _token_bytes(model))
+    return Pools(rollout.kv_tokens or max(context_tokens(settings), _within(useful, affordable, settings)), running)
 
 
 def vllm_kv_bytes(model: PreTrainedModel, settings: Settings, spare: int, on_cpu: bool) -> int:
-    """For each of the engine's devices, which hold nothing yet."""
+    """For each of the engine's devices, which hold nothing yet. The model needs no weights."""
     rollout, ranks = settings.rollout, settings.rollout.tensor_parallel
     if not on_cpu:
         weights = sum(parameter.nbytes for parameter in model.parameters())
-        layers = [sum(parameter.nbytes for parameter in layer.parameters()) for layer in model.model.layers]
-        update = 2 * max(model.lm_head.weight.nbytes, *layers)  # each layer is built anew beside the old one
+        layers = [sum(each.nbytes for each in layer.parameters()) for layer in anatomy.decoder_layers(model)]
+        update = 2 * max(anatomy.output_head(model).weight.nbytes, *layers)  # each is built anew beside the old one
         spare = int(_USABLE * spare) - (weights + update) // ranks - _step_bytes(model, settings)
-    token_bytes = _token_bytes(model, max(1, model.config.num_key_value_heads // ranks))
+    token_bytes = _token_bytes(model, ranks)
     longest = context_tokens(settings) + _BLOCK_TOKENS
     tokens = rollout.kv_tokens or _within(rollout.max_running * longest, spare // token_bytes, settings)
     return (max(tokens, longest) + _BLOCK_TOKENS) * token_bytes  # it keeps one block empty
@@ -59,24 +76,49 @@ def _within(useful: int, affordable: int, settings: Settings) -> int:
     return min(useful, affordable)
 
 
-def _token_bytes(model: PreTrainedModel, kv_heads: int) -> int:
-    """At most: windowed layers may need less."""
-    return len(model.model.layers) * 2 * kv_heads * model.model.layers[0].self_attn.head_dim * model.dtype.itemsize
+class _Sizes(NamedTuple):
+    width: int
+    vocabulary: int
+    heads: int
+    kv_heads: int
+    head: int
+    """The size of one."""
+    inner: int
+    """The most numbers that a token has within an MLP, or within its experts."""
+
+
+def _sizes(model: PreTrainedModel) -> _Sizes:
+    """Read them by their usual names. What a configuration does not name is taken to be as in a plain transformer."""
+    config, (vocabulary, width) = anatomy.text_config(model.config).to_dict(), anatomy.output_head(model).weight.shape
+
+    def size(name: str, otherwise: int) -> int:
+        value: Any = config.get(name) or otherwise
+        return max(value) if isinstance(value, list) else value
+
+    heads, experts = size("num_attention_heads", 1), size("num_experts_per_tok", 0)
+    inner = size("intermediate_size", 4 * width)
+    inner = max(inner, experts * (size("moe_intermediate_size", inner) + width))
+    head = size("qk_head_dim", size("head_dim", width // heads))
+    return _Sizes(width, vocabulary, heads, size("num_key_value_heads", heads), head, inner)
+
+
+def _token_bytes(model: PreTrainedModel, ranks: int = 1) -> int:
+    """Estimate a token's keys and values on one rank, as if every layer had full attention."""
+    sizes, layers = _sizes(model), len(anatomy.decoder_layers(model))
+    return layers * 2 * max(1, sizes.kv_heads // ranks) * sizes.head * model.dtype.itemsize
 
 
 def _step_bytes(model: PreTrainedModel, settings: Settings) -> int:
     """One layer's activations, and the sampler's copies of the logits, all counted as float32."""
-    config, rollout = model.config, settings.rollout
-    experts = getattr(config, "num_experts_per_tok", 0)
-    inner = max(config.intermediate_size, experts * (getattr(config, "moe_intermediate_size", 0) + config.hidden_size))
-    activations = (rollout.prefill_tokens + rollout.max_running) * (8 * config.hidden_size + 4 * inner)
+    sizes, rollout = _sizes(model), settings.rollout
+    activations = (rollout.prefill_tokens + rollout.max_running) * (8 * sizes.width + 4 * sizes.inner)
     rows = rollout.max_running + max(rollout.group_size, settings.eval.group_size)
-    return 4 * (activations + 8 * rows * config.vocab_size)
+    return 4 * (activations + 8 * rows * sizes.vocabulary)
 
 
 def _attention_bytes(model: PreTrainedModel, settings: Settings) -> int:
     """The built-in engine's gathered keys and values, and a chunk's scores where no fused kernel takes its mask."""
-    config, context = model.config, context_tokens(settings)
-    gathered = max(GATHER_TOKENS, context) * 2 * config.num_key_value_heads * model.model.layers[0].self_attn.head_dim
-    scores = min(settings.rollout.prefill_tokens, context) * context * config.num_attention_heads
+    sizes, context = _sizes(model), context_tokens(settings)
+    gathered = max(GATHER_TOKENS, context) * 2 * sizes.kv_heads * sizes.head
+    scores = min(settings.rollout.prefill_tokens, context) * context * sizes.heads
     return 4 * 2 * (gathered + scores)

@@ -1,7 +1,7 @@
 """From hidden states to a loss's gradients, a few rows at a time: [tokens, vocabulary] never exists at once."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ from tailrace.algorithms.divergences import bucketed
 from tailrace.device import is_cpu
 from tailrace.kernels import cpu
 from tailrace.kernels.cpu import matmul
+from tailrace.model.logits import LogitTransform
 
 
 class HeadOutput(NamedTuple):
@@ -41,18 +42,33 @@ class Head:
     """The float32 sum that the weight's gradient is added to. None if it is frozen."""
     temperature: float
     entropy_in_loss: bool = False
+    bias: Tensor | None = None
+    bias_grad: Tensor | None = None
+    transform: LogitTransform = field(default_factory=LogitTransform)
+
+    @property
+    def _is_linear(self) -> bool:
+        """Whether the logits are one product times a constant, so that their gradient has a short formula."""
+        return self.bias is None and self.transform.cap is None
+
+    @property
+    def _divisor(self) -> float:
+        """What that product is then divided by."""
+        return self.temperature / self.transform.scale
 
     @torch.no_grad()
     def read(self, hidden: Tensor, targets: Tensor, ids: Tensor | None = None) -> HeadOutput:
         """hidden: [N, H]; targets: [N]; ids: [N, k]."""
-        if ids is None:
+        if ids is None and self._is_linear:
             return _joined(self._errors(hidden[rows], targets[rows])[0] for rows in chunks(hidden))
-        return _joined(_reading(self._logits(hidden[rows]), targets, ids, rows) for rows in chunks(hidden))
+        return _joined(
+            _reading(self._logits(self._product(hidden[rows])), targets, ids, rows) for rows in chunks(hidden)
+        )
 
     def backward(self, hidden: Tensor, targets: Tensor, loss_of: ChunkLoss, ids: Tensor | None = None) -> HeadOutput:
         """Backpropagates the loss into `hidden`. Each chunk's gradient is taken while its logits are at hand, so they
         are neither kept nor computed twice."""
-        quick = ids is None and not self.entropy_in_loss
+        quick = ids is None and self._is_linear and not self.entropy_in_loss
         results = [
             self._by_formula(hidden, targets, loss_of, rows)
             if quick
@@ -74,9 +90,13 @@ class Head:
 
         return self.backward(hidden, targets, tangent, ids)
 
-    def _logits(self, hidden: Tensor) -> Tensor:
-        logits = matmul(hidden, self.weight.T).float()
-        return logits if self.temperature == 1 else logits.div_(self.temperature)
+    def _product(self, hidden: Tensor) -> Tensor:
+        product = matmul(hidden, self.weight.T).float()
+        return product if self.bias is None else product.add_(self.bias)
+
+    def _logits(self, product: Tensor) -> Tensor:
+        logits = self.transform(product)
+        return logits if self.temperature == 1 else logits / self.temperature
 
     def _add_weight_grad(self, logits_grad: Tensor, hidden: Tensor) -> None:
         if self.weight_grad is not None:
@@ -86,11 +106,13 @@ class Head:
     def _by_autograd(
         self, hidden: Tensor, targets: Tensor, loss_of: ChunkLoss, ids: Tensor | None, rows: slice
     ) -> tuple[Tensor, HeadOutput]:
-        logits = self._logits(hidden[rows]).requires_grad_()
+        product = self._product(hidden[rows]).requires_grad_()
         with torch.enable_grad():
-            output = _reading(logits, targets, ids, rows)
-            (logits_grad,) = torch.autograd.grad(loss_of(rows, output), logits)
-        logits_grad = logits_grad.div_(self.temperature).to(hidden.dtype)
+            output = _reading(self._logits(product), targets, ids, rows)
+            (logits_grad,) = torch.autograd.grad(loss_of(rows, output), product)
+        if self.bias_grad is not None:
+            self.bias_grad.add_(logits_grad.sum(0))
+        logits_grad = logits_grad.to(hidden.dtype)
         self._add_weight_grad(logits_grad, hidden[rows])
         return matmul(logits_grad, self.weight), HeadOutput(*(part.detach() for part in output))
 
@@ -104,7 +126,7 @@ class Head:
             leaf = output.logprobs.clone().requires_grad_()
             (slope,) = torch.autograd.grad(loss_of(rows, output._replace(logprobs=leaf)), leaf)
         # d log p(target) / d logits = (onehot - p) / temperature. The factors go on the narrow side of each product.
-        factor = -slope[:, None] / self.temperature
+        factor = -slope[:, None] / self._divisor
         self._add_weight_grad(error, (hidden * factor).to(hidden.dtype))
         return (matmul(error, self.weight) * factor).to(hidden.dtype), output
 
@@ -112,9 +134,9 @@ class Head:
         """Also returns p - onehot(target), [N, vocabulary]."""
         if cpu.supports(hidden.device):
             error = matmul(hidden, self.weight.T)
-            logprobs, entropy = cpu.softmax_error_(error, targets, self.temperature)
+            logprobs, entropy = cpu.softmax_error_(error, targets, self._divisor)
         else:
-            everything, target = self._logits(hidden).log_softmax(1), targets[:, None]
+            everything, target = self._logits(self._product(hidden)).log_softmax(1), targets[:, None]
             error = everything.exp()
             logprobs, entropy = everything.gather(1, target)[:, 0], -everything.mul_(error).sum(1)
             error = error.scatter_add_(1, target, error.new_full(target.shape, -1)).to(hidden.dtype)

@@ -56,13 +56,18 @@ def empty_network(folder: Path, dtype: torch.dtype, attention: str) -> PreTraine
     return _with_buffers(folder, Reader(folder), dtype, attention)
 
 
-def _with_buffers(folder: Path, reader: Reader, dtype: torch.dtype, attention: str) -> PreTrainedModel:
+def hollow_network(config: PretrainedConfig, attention: str, dtype: torch.dtype) -> PreTrainedModel:
+    """Build the network with the buffers that it computes, and with parameters that have no memory yet."""
+
     def to_meta(_: nn.Module, __: str, parameter: nn.Parameter) -> nn.Parameter:
         return parameter if parameter.is_meta else nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
 
-    config = _config_of_weights(folder, reader)
     with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
-        network = build_network(config, attention, dtype)
+        return build_network(config, attention, dtype)
+
+
+def _with_buffers(folder: Path, reader: Reader, dtype: torch.dtype, attention: str) -> PreTrainedModel:
+    network = hollow_network(_config_of_weights(folder, reader), attention, dtype)
     persistent = network.state_dict().keys()
     for name, buffer in network.named_buffers():
         optional = any(re.search(pattern, name) for pattern in network._keys_to_ignore_on_load_missing or ())

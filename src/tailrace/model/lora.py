@@ -12,6 +12,8 @@ from transformers import PreTrainedModel
 
 from tailrace.config.settings import LoraSettings
 from tailrace.errors import InputError
+from tailrace.model import anatomy
+from tailrace.model.fast import compiled
 from tailrace.model.tensors import write_tensors
 from tailrace.system.extras import require
 
@@ -79,9 +81,19 @@ def merge(name: str, weight: Tensor, adapters: Mapping[str, Tensor], settings: L
     return weight if down is None or up is None else weight.addmm_(up, down, alpha=settings.alpha / settings.rank)
 
 
+def adapter_size(model: PreTrainedModel, settings: LoraSettings) -> int:
+    """Count the adapters' parameters."""
+    shapes = [model.get_parameter(f"{path}.weight").shape for path in _targets(model, settings)]
+    return settings.rank * sum(map(sum, shapes))
+
+
 def _targets(model: PreTrainedModel, settings: LoraSettings) -> list[str]:
-    """Whole paths. Given a bare name or a pattern, peft would also take the experts of a mixture."""
-    paths = [path for path, module in model.model.named_modules(prefix="model") if isinstance(module, nn.Linear)]
+    """Whole paths, in the decoder. Given a bare name or a pattern, peft would also take the experts of a mixture."""
+    head = model.get_output_embeddings()
+    modules = anatomy.decoder(model).named_modules(prefix=anatomy.decoder_name(model))
+    paths = [path for path, module in modules if type(module) in (nn.Linear, compiled.Linear) and module is not head]
+    if not paths:
+        raise InputError("lora.rank is set, but the layers of model.path have no torch.nn.Linear to give an adapter")
     known = sorted({path.rpartition(".")[2] for path in paths})
     if unknown := [target for target in settings.targets if target not in known]:
         raise InputError(f"lora.targets names {unknown[0]}, but the linear layers of model.path are {', '.join(known)}")

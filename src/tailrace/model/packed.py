@@ -4,25 +4,29 @@ tokens     p p p a a a b b c c c      A prompt p with the responses a and b, and
 positions  0 1 2 3 4 5 3 4 5 6 7      ancestors and itself. `runs.py` says how the row is made.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from tailrace.group import Segment
-from tailrace.kernels import cpu, varlen
+from tailrace.group import Media, Segment
+from tailrace.kernels import cpu, recurrence, varlen
 from tailrace.kernels.scores import Scores
 from tailrace.kernels.span_attention import SpanAttention
+from tailrace.model.attention import MediaRows
 from tailrace.model.fast.recompute import gathered
 from tailrace.model.runs import lay_out
 from tailrace.model.tiles import Tiles
+from tailrace.model.vision import reach_of
 
 _Attend = Callable[[Tensor, Tensor, Tensor, Scores], Tensor]
 
 
 class PackedLayout:
-    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
-        """The segments are a forest, in which each comes after its parent."""
+    def __init__(self, segments: Sequence[Segment], device: torch.device, media: Mapping[int, Media] = {}) -> None:
+        """The segments are a forest, in which each comes after its parent. `media` is by the index of a root."""
         self._segments = segments
         self._runs, self._rows = lay_out(segments)
         self._positions = torch.cat([torch.arange(run.position, run.position + len(run)) for run in self._runs])
@@ -31,6 +35,10 @@ class PackedLayout:
         self.size = self._runs[-1].stop
         self.tokens = torch.cat([segment.tokens[: len(rows)] for rows, segment in in_order]).to(device, torch.long)
         self.positions = self._positions.to(device)
+        stops = {run.start: run.subtree_stop for run in self._runs}
+        starts = {root: self._rows[root].start for root in sorted(media)}
+        self.media: MediaRows = [(slice(start, stops[start]), media[root]) for root, start in starts.items()]
+        self._reach = reach_of(self.media, self._positions)
 
     def predictors(self, segments: Iterable[int]) -> Tensor:
         """Return, for each token of these segments in order, the row whose hidden state predicts it."""
@@ -41,18 +49,32 @@ class PackedLayout:
             rows += [self._rows[segment.parent][-1], *self._rows[index][: len(segment.tokens) - 1]]
         return torch.tensor(rows, device=self.tokens.device)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: int, scores: Scores) -> Tensor:
-        kind = scores.window, varlen.supports(query, scores)
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
+        kind = scores.window, self._reach is None and varlen.supports(query, scores)
         if kind not in self._plans:
             self._plans[kind] = self._plan(*kind, query)
         return self._plans[kind](query, key, value, scores)
+
+    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, **options: Any) -> Tensor:
+        return recurrence.convolve(x, weight, bias, self._chains, **options)
+
+    def recur(
+        self, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor | None, **options: Any
+    ) -> Tensor:
+        return recurrence.recur(query, key, value, log_decay, beta, self._chains, **options)
+
+    @cached_property
+    def _chains(self) -> recurrence.Chains:
+        numbers = {None: -1} | {run: number for number, run in enumerate(self._runs)}
+        table = [[run.start, run.stop, numbers[run.parent], numbers[run]] for run in self._runs]
+        return recurrence.Chains(torch.tensor(table))
 
     def _plan(self, window: int | None, flash: bool, like: Tensor) -> _Attend:
         if flash:
             keys = [run.path(run.stop, 0 if window is None else run.position - window + 1) for run in self._runs]
             return varlen.Sequences([len(run) for run in self._runs], keys, window, like.device, gathered)
         if not cpu.supports(like.device):
-            return Tiles(self._runs, self._positions, window, like)
+            return Tiles(self._runs, self._positions, window, like, self._reach)
         table = [[run.start, run.subtree_stop, run.start, run.stop, run.position] for run in self._runs]
-        spans = cpu.Spans(torch.tensor(table), torch.arange(self.size), self._positions)
+        spans = cpu.Spans(torch.tensor(table), torch.arange(self.size), self._positions, self._reach)
         return SpanAttention(spans)

@@ -9,12 +9,13 @@ Everything here happens on the engine's thread, and nothing blocks. A coroutine 
 
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Generic, NoReturn, TypeVar
 
 from tailrace.engine.interface import Request, RolloutEngine
-from tailrace.group import Group, Prompt
+from tailrace.errors import InputError
+from tailrace.group import Group, Media, Prompt
 from tailrace.rollout.source import ForCoroutines, ForEngine, ForFutures, Source
 
 Key = TypeVar("Key")
@@ -38,8 +39,17 @@ class Driver(Generic[Key]):
     never depends on which came first, so a synchronous run repeats exactly.
     """
 
-    def __init__(self, engine: RolloutEngine, source: Source, post: Callable[[Event], None], *, lockstep: bool) -> None:
-        self.engine = engine
+    def __init__(
+        self,
+        engine: RolloutEngine,
+        source: Source,
+        post: Callable[[Event], None],
+        *,
+        lockstep: bool,
+        encode: Callable[[Prompt], Media] | None = None,
+    ) -> None:
+        """`encode` is for prompts with images. Each request of the group gets its result, so no source has to know."""
+        self.engine, self._encode = engine, encode
         self.unfinished = 0
         """How many groups have been added, and not yet returned by a step."""
         self._source, self._post, self._lockstep = source, post, lockstep
@@ -56,8 +66,20 @@ class Driver(Generic[Key]):
 
     def add(self, key: Key, prompt: Prompt, seed: str) -> None:
         self.unfinished += 1
-        rollout = self._source.rollout(prompt, ForEngine, seed, self.engine.version)
-        self._resume(_Task(rollout, lambda group: self._finished.append((key, group))), None)
+        media = None
+        if prompt.images:
+            if self._encode is None:
+                raise InputError(f"row {prompt.row} has images, which none of the rows checked at the start had")
+            media = self._encode(prompt)
+
+        def generate(request: Request) -> ForEngine:
+            return ForEngine(request if media is None else replace(request, media=media))
+
+        def finish(group: Group) -> None:
+            group.media = media
+            self._finished.append((key, group))
+
+        self._resume(_Task(self._source.rollout(prompt, generate, seed, self.engine.version), finish), None)
 
     def step(self) -> list[tuple[Key, Group]]:
         """Take one step of the engine, and return the groups that are finished. They have no text yet."""

@@ -16,9 +16,11 @@ class Trajectory:
     episode: Episode | None = None
     tokens: list[int] = field(default_factory=list)
     loss_mask: list[bool] = field(default_factory=list)
-    """For each token, whether the model wrote it. The next two lists cover only those."""
+    """For each token, whether the model wrote it. The next three lists cover only those."""
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
+    experts: list[torch.Tensor] = field(default_factory=list)
+    """Only for routing replay."""
     truncated: bool = False
 
     def add_turn(self, turn: Completion) -> None:
@@ -26,6 +28,7 @@ class Trajectory:
         self.loss_mask += [True] * len(turn.tokens)
         self.logprobs += turn.logprobs
         self.versions += turn.versions
+        self.experts += turn.experts
         self.truncated = not turn.stopped
 
     def add_observation(self, tokens: list[int]) -> None:
@@ -53,4 +56,6 @@ def as_group(prompt: Prompt, shared: list[int], trajectories: list[Trajectory]) 
         group.responses.append(response)
     logprobs = [logprob for trajectory in trajectories for logprob in trajectory.logprobs]
     group.per_token["rollout_logprobs"] = torch.tensor(logprobs)
+    if experts := [own for trajectory in trajectories for own in trajectory.experts]:
+        group.per_token["routed_experts"] = torch.stack(experts)
     return group

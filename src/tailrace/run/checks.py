@@ -8,15 +8,13 @@ from typing import Any
 from tailrace.config.settings import Settings
 from tailrace.data import PromptSet
 from tailrace.data.locations import check_apart
-from tailrace.engine.builtin.engine import check_fit
-from tailrace.engine.vllm.options import check_vllm
 from tailrace.errors import InputError
 from tailrace.group import Prompt
-from tailrace.model.files import fetch_model, load_tokenizer, on_hub, stop_tokens
-from tailrace.model.lora import check_adapters
-from tailrace.model.network import layer_windows, meta_model
+from tailrace.model.adapter import Fit
+from tailrace.model.files import load_tokenizer, on_hub, stop_tokens
 from tailrace.observe.loggers import check_loggers
 from tailrace.rewards import check_reward
+from tailrace.run.model_checks import check_images, check_policy, fetch_checked
 from tailrace.run.model_stamp import ModelStamp, samples
 from tailrace.run.plan import Plan
 from tailrace.run.prompts import choose_validation_prompts, open_prompts, open_template
@@ -36,11 +34,12 @@ def check_input(settings: Settings, *, training: bool) -> tuple[Plan, PromptSet]
         )
     if training:
         check_loggers(settings.log)
-    folder = fetch_model(settings.model.path)
+    folder, fit = fetch_checked(settings, settings.model.path)
     tokenizer = load_tokenizer(folder)
     stops = stop_tokens(folder, tokenizer, settings.data.template_options)
-    _check_model(settings, folder)
-    teachers = tuple(_fetch_teacher(path, settings, tokenizer, stops) for path in settings.distill.teachers)
+    check_policy(settings, folder, fit, training=training)
+    fetched = {path: _fetch_teacher(path, settings, tokenizer, stops) for path in settings.distill.teachers}
+    teachers = tuple(place for place, _ in fetched.values())
     code, fingerprints = read_code(_code_settings(settings))
     with setting_up(code.install):
         schemas = _load_tools(settings, tokenizer, stops)
@@ -52,6 +51,10 @@ def check_input(settings: Settings, *, training: bool) -> tuple[Plan, PromptSet]
         sets.append(open_prompts(settings, folder, tokenizer, schemas, training=False))
         val_prompts = tuple(choose_validation_prompts(settings, sets[-1]))
         fingerprints["data.val"] = sets[-1].fingerprint
+    if has_images := any(prompts.has_images for prompts in sets):
+        check_images(settings, [folder, *teachers], training=training)
+    elif training and settings.model.train_vision:
+        raise InputError("model.train_vision has no effect, since the data has no images")
     sources = {source for prompts in sets for source in prompts.sources}
     if isinstance(routes := settings.distill.teacher, dict) and (untaught := sorted(sources - routes.keys())):
         raise InputError(f"the data has the data_source {untaught[0]!r}, but distill.teacher has only {list(routes)}")
@@ -68,6 +71,8 @@ def check_input(settings: Settings, *, training: bool) -> tuple[Plan, PromptSet]
         folder,
         teachers,
         schemas,
+        fits={settings.model.path: fit} | {path: own for path, (_, own) in fetched.items()},
+        has_images=has_images,
         hub_models={name: [file.name for file in stamp.folder.iterdir()] for name, stamp in models if on_hub(name)},
         model_stamps=tuple(stamp for name, stamp in models if not on_hub(name)),
         code=code,
@@ -89,9 +94,10 @@ def _code_settings(settings: Settings) -> dict[str, list[Code]]:
     return {key: [value for value in given if value is not None] for key, given in values.items()}
 
 
-def _fetch_teacher(path: str, settings: Settings, student: Any, stops: frozenset[int]) -> Path:
+def _fetch_teacher(path: str, settings: Settings, student: Any, stops: frozenset[int]) -> tuple[Path, Fit]:
     try:
-        tokenizer = load_tokenizer(folder := fetch_model(path))
+        folder, fit = fetch_checked(settings, path)
+        tokenizer = load_tokenizer(folder)
         own_stops = stop_tokens(folder, tokenizer, settings.data.template_options)
     except InputError as error:
         raise InputError(str(error).replace("model.path", "distill.teacher", 1)) from None
@@ -108,7 +114,7 @@ def _fetch_teacher(path: str, settings: Settings, student: Any, stops: frozenset
             "%s end an answer with different tokens, %s and %s, so the student may unlearn how to stop",
             *(sides, sorted(own_stops), sorted(stops)),
         )
-    return folder
+    return folder, fit
 
 
 def _load_tools(settings: Settings, tokenizer: Any, stops: frozenset[int]) -> tuple[dict[str, Any], ...]:
@@ -124,19 +130,6 @@ def _load_tools(settings: Settings, tokenizer: Any, stops: frozenset[int]) -> tu
     except ValueError as error:
         raise InputError(f"tools need a second turn, but with model.path={settings.model.path} {error}") from None
     return tuple(pool.schemas)
-
-
-def _check_model(settings: Settings, folder: Path) -> None:
-    model, prompt, response = meta_model(folder), settings.data.max_prompt_tokens, settings.rollout.max_response_tokens
-    if settings.lora.rank:
-        check_adapters(model, settings.lora)
-    if settings.rollout.engine == "vllm":
-        check_vllm(settings, model)
-    elif settings.rollout.kv_tokens:
-        for window in set(layer_windows(model)):
-            check_fit(window, settings.rollout.kv_tokens, prompt, response)
-    if prompt + response > (context := model.config.max_position_embeddings):
-        log.warning("data.max_prompt_tokens and rollout.max_response_tokens exceed the model's %d positions", context)
 
 
 def identify(settings: Settings, model: Path, prompts: PromptSet) -> dict[str, str]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from tailrace.config.settings import Settings
 from tailrace.group import Prompt
+from tailrace.model.adapter import Fit
 from tailrace.run.model_stamp import ModelStamp
 from tailrace.run.stages import roles
 from tailrace.usercode.snapshot import Snapshot
@@ -20,6 +21,10 @@ class Plan:
     teachers: tuple[Path, ...] = ()
     """Their folders, in the order of `settings.distill.teachers`."""
     tool_schemas: tuple[dict[str, Any], ...] = ()
+    fits: dict[str, Fit] = field(default_factory=dict)
+    """What the parity check has found for each model, by its name in the settings."""
+    has_images: bool = False
+    """Whether any prompt may have one."""
     hub_models: dict[str, list[str]] = field(default_factory=dict)
     """The files of each model that came from the hub. Any node can fetch those by itself."""
     model_stamps: tuple[ModelStamp, ...] = ()
@@ -46,6 +51,11 @@ class Plan:
     """Of this worker, as the holder of leases. None is used twice."""
     sharers: int = 1
     """How many workers use this one's device, itself included."""
+
+    @property
+    def fit(self) -> Fit:
+        """That of the model which is trained."""
+        return self.fits[self.settings.model.path]
 
     def for_role(self, role: str) -> "Plan":
         """Leaves out what such a worker has no use for, and the code, which has to reach it before the rest."""

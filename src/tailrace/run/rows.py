@@ -3,6 +3,7 @@
 job         the prompt, with what the supervisor says about it
 segments    each segment's parent, response and length
 tokens      those of all the segments, end to end
+media       the features of the prompt's images, or null
 responses   with their text
 scores      the responses again, with their rewards and without their text
 the rest    the fields of `per_token`, by their names
@@ -14,14 +15,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
+import safetensors.torch
 import torch
 from msgspec.structs import replace
 from tensordict import NonTensorData, NonTensorStack, TensorDict
 
 from tailrace.config.settings import Settings
-from tailrace.group import Group, Prompt, Response, Segment
+from tailrace.group import Group, Media, Prompt, Response, Segment
 from tailrace.queue import BatchMeta, Client
-from tailrace.run.stages import JOB, RESPONSES, SCORES, SEGMENTS, TOKENS
+from tailrace.run.stages import JOB, MEDIA, RESPONSES, SCORES, SEGMENTS, TOKENS
 
 PARTITION = "groups"
 
@@ -58,7 +60,9 @@ class Row:
             for (parent, response, _), tokens in zip(shape, pieces, strict=True):
                 group.segments.append(Segment(tokens, parent, response))
         for name, values in self.fields.items():
-            if name != TOKENS and isinstance(values, torch.Tensor):
+            if name == MEDIA and isinstance(values, torch.Tensor):
+                group.media = Media(**safetensors.torch.load(values.numpy().tobytes()))
+            elif name != TOKENS and isinstance(values, torch.Tensor):
                 group.per_token[name] = values
         return group
 
@@ -68,9 +72,15 @@ def to_fields(group: Group) -> dict[str, object]:
     return {
         SEGMENTS: [(segment.parent, segment.response, len(segment.tokens)) for segment in group.segments],
         TOKENS: torch.cat([segment.tokens for segment in group.segments]).to(torch.int32),
+        MEDIA: group.media and _as_bytes(group.media),
         RESPONSES: group.responses,
         **group.per_token,
     }
+
+
+def _as_bytes(media: Media) -> torch.Tensor:
+    packed = safetensors.torch.save({name: tensor.cpu().contiguous().clone() for name, tensor in vars(media).items()})
+    return torch.frombuffer(bytearray(packed), dtype=torch.uint8)
 
 
 def without_text(response: Response) -> Response:

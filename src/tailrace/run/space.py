@@ -1,11 +1,10 @@
 """Whether the run directory's disk can hold what the run will save."""
 
 from rich.filesize import decimal
-from torch import nn
 
-from tailrace.config.settings import LoraSettings
 from tailrace.errors import InputError
-from tailrace.model.network import meta_model
+from tailrace.model.loading import meta_network
+from tailrace.model.lora import adapter_size
 from tailrace.run.plan import Plan
 from tailrace.rundir.directory import RunDirectory
 
@@ -14,9 +13,11 @@ _FLOAT32, _BFLOAT16 = 4, 2
 
 def check_space(plan: Plan, directory: RunDirectory, step: int, last_step: int) -> None:
     """The estimate leaves out the logs and the tokenizer, so that no run which would fit is refused."""
-    settings, train, model = plan.settings, plan.settings.train, meta_model(plan.model_folder)
+    settings, train, model = plan.settings, plan.settings.train, meta_network(plan.model_folder)
     whole = sum(parameter.numel() for parameter in model.parameters())
-    trained = _adapter_size(model.model, settings.lora) if settings.lora.rank else whole
+    for name in () if settings.model.train_vision else plan.fit.towers:  # the export has them as they are stored
+        whole -= sum(parameter.numel() for parameter in model.get_submodule(name).parameters())
+    trained = adapter_size(model, settings.lora) if settings.lora.rank else whole
     checkpoint, export = 3 * _FLOAT32 * trained, _FLOAT32 * whole  # a checkpoint also has AdamW's two moments
     for_validation = _BFLOAT16 * trained if settings.data.val else 0
 
@@ -35,11 +36,3 @@ def check_space(plan: Plan, directory: RunDirectory, step: int, last_step: int) 
             f"takes {decimal(checkpoint)} and the model {decimal(export)}. Free some space, choose another run_dir, "
             "or lower train.keep_checkpoints"
         )
-
-
-def _adapter_size(trunk: nn.Module, lora: LoraSettings) -> int:
-    return sum(
-        lora.rank * (layer.in_features + layer.out_features)
-        for name, layer in trunk.named_modules()
-        if isinstance(layer, nn.Linear) and (not lora.targets or name.rpartition(".")[2] in lora.targets)
-    )

@@ -15,7 +15,7 @@ from enum import Enum, auto
 
 from tailrace.config.settings import Settings
 
-JOB, SEGMENTS, TOKENS, RESPONSES, SCORES = "job", "segments", "tokens", "responses", "scores"
+JOB, SEGMENTS, TOKENS, MEDIA, RESPONSES, SCORES = "job", "segments", "tokens", "media", "responses", "scores"
 
 
 class Loses(Enum):
@@ -54,13 +54,14 @@ def roles(settings: Settings) -> dict[str, Role]:
     """Return every role by its name. One that these settings do not need has no workers."""
     distill, generates = settings.distill, settings.distill.response_key is None
     tree, policy = (JOB, SEGMENTS, TOKENS), ("model.path",)
+    replayed = ("routed_experts",) if settings.algorithm.routing_replay else ()
     stages = {
         "rollout": Role(
             "rollout",
             settings.rollout.workers,
             Loses.LEASES,
             needs=(JOB,),
-            adds=(SEGMENTS, TOKENS, RESPONSES, "rollout_logprobs"),
+            adds=(SEGMENTS, TOKENS, MEDIA, RESPONSES, "rollout_logprobs", *replayed),
             models=policy,
             devices=settings.rollout.tensor_parallel if generates else 0,
             has_engine=generates,
@@ -80,7 +81,7 @@ def roles(settings: Settings) -> dict[str, Role]:
             "frozen",
             int(settings.has_reference and not settings.lora.rank),
             Loses.LEASES,
-            needs=(*tree, RESPONSES),
+            needs=(*tree, MEDIA, RESPONSES),
             adds=("reference",),
             models=policy,
             devices=1,

@@ -73,6 +73,8 @@ def train(settings: Settings, launcher: Launcher) -> list[Metrics]:
         if origin.steps_left:
             directory.checkpoints.drop_unfinished()  # what a kill has left takes room too
             check_space(plan, directory, origin.step, origin.last_step)
+        for name, fit in plan.fits.items():
+            view.say(f"{name} runs in {fit}.")
         directory.describe(About(FORMAT, shared_cores, saved=origin.step > 0))
         timeline = stack.enter_context(closing(directory.open_timeline(partial(scrub, settings=settings))))
         stack.enter_context(directory.loggers).open(settings.log, directory.path, public_settings(settings), timeline)

@@ -29,21 +29,30 @@ def balance(parts: Sequence[Part], ranks: Sequence[int], scope: Scope) -> dict[i
     return given
 
 
-def micro_batches(parts: Iterable[Part], budget: int, scope: Scope) -> list[list[Part]]:
+def micro_batches(parts: Iterable[Part], budget: int, scope: Scope, *, padded: bool = False) -> list[list[Part]]:
     """Pack by first fit, largest first. A part is split only if it is over the budget by itself.
 
-    What cannot be split, such as one long path, exceeds the budget.
+    What cannot be split, such as one long path, exceeds the budget. `padded` is for the plain tier, which shares
+    nothing: every part is split into its paths, and each counts as the longest in its batch.
     """
+    size_of = _padded_size if padded else _packed_size
     batches: list[list[Part]] = []
-    sizes: list[int] = []
-    for part in _largest_first(parts, budget, scope):
-        index = next((index for index, size in enumerate(sizes) if size + part.tokens <= budget), len(sizes))
-        if index == len(sizes):
-            batches.append([])
-            sizes.append(0)
-        batches[index].append(part)
-        sizes[index] += part.tokens
+    for part in _largest_first(parts, 0 if padded else budget, scope):
+        batch = next((batch for batch in batches if size_of([*batch, part]) <= budget), None)
+        if batch is None:
+            batches.append([part])
+        else:
+            batch.append(part)
     return batches
+
+
+def _packed_size(batch: list[Part]) -> int:
+    return sum(part.tokens for part in batch)
+
+
+def _padded_size(batch: list[Part]) -> int:
+    paths = [length for part in batch for length in part.paths]
+    return len(paths) * max(paths)
 
 
 def _largest_first(parts: Iterable[Part], budget: int, scope: Scope) -> list[Part]:

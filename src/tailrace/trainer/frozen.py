@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 
 from tailrace.algorithms.divergences import bucketed, kl
 from tailrace.config.settings import Settings
 from tailrace.group import Group
+from tailrace.model.adapter import Model
 from tailrace.model.head import chunks
 from tailrace.trainer.batches import micro_batches
 from tailrace.trainer.objective import Scope
@@ -16,7 +16,7 @@ from tailrace.trainer.parts import Part, forward
 
 
 class FrozenModel:
-    def __init__(self, model: PreTrainedModel, settings: Settings, vocabulary: int) -> None:
+    def __init__(self, model: Model, settings: Settings, vocabulary: int) -> None:
         """`vocabulary` is the student's number of logits. Models that share a tokenizer often pad it differently."""
         self.model, self._vocabulary = model, vocabulary
         self._temperature, self._budget = settings.rollout.temperature, settings.train.micro_batch_tokens
@@ -28,7 +28,7 @@ class FrozenModel:
         With `top_k`, also return the likeliest ids, [N, k], and the log-probabilities of those and of all the rest,
         [N, k + 1].
         """
-        batches = micro_batches([Part.whole(group)], self._budget, Scope.TOKEN)
+        batches = micro_batches([Part.whole(group)], self._budget, Scope.TOKEN, padded=not self.model.shares_prefixes)
         found = []
         for batch in batches:
             for logprobs, targets in self._distributions(self.model, batch):
@@ -41,21 +41,22 @@ class FrozenModel:
         return [torch.cat(pieces).cpu()[order] for pieces in zip(*found, strict=True)]
 
     @torch.inference_mode()
-    def divergence(self, student: PreTrainedModel, groups: Iterable[Group]) -> float:
+    def divergence(self, student: Model, groups: Iterable[Group]) -> float:
         """Return KL(student || this model) over the whole vocabulary, summed over the loss tokens."""
+        padded = not (student.shares_prefixes and self.model.shares_prefixes)
         return sum(
             float(kl(learnt, taught.to(learnt.device)).sum())
-            for batch in micro_batches(map(Part.whole, groups), self._budget, Scope.TOKEN)
+            for batch in micro_batches(map(Part.whole, groups), self._budget, Scope.TOKEN, padded=padded)
             for (learnt, _), (taught, _) in zip(
                 self._distributions(student, batch), self._distributions(self.model, batch), strict=True
             )
         )
 
-    def _distributions(self, model: PreTrainedModel, batch: list[Part]) -> Iterator[tuple[Tensor, Tensor]]:
+    def _distributions(self, model: Model, batch: list[Part]) -> Iterator[tuple[Tensor, Tensor]]:
         """Chunk by chunk: log-probabilities over the student's vocabulary, and the targets."""
         hidden, targets = forward(model, batch)
         for rows in chunks(hidden):
-            logits = model.lm_head(hidden[rows])[:, : self._vocabulary].float() / self._temperature
+            logits = model.logits(hidden[rows])[:, : self._vocabulary].float() / self._temperature
             if missing := self._vocabulary - logits.shape[1]:  # each is as unlikely as the least likely that it has
                 logits = torch.cat([logits, logits.amin(1, keepdim=True).expand(-1, missing)], 1)
             yield logits.log_softmax(1), targets[rows]

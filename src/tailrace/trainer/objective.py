@@ -4,6 +4,7 @@ A term declares what it needs, and the rest of a step follows from that: what is
 how the head runs, what a batch must keep together and which responses can be skipped. These are the per-token fields:
 
     rollout_logprobs         log-probability at sampling, from the engine
+    routed_experts           [routers, k]: the experts that sampled it, from the engine
     reference, teacher       log-probability under those models, from their stages
     teacher_topk_ids         [k]: the teacher's likeliest tokens
     teacher_topk_logprobs    [k + 1]: its log-probabilities of those, and of all the rest
@@ -41,6 +42,8 @@ class Outputs(NamedTuple):
     """[N, k + 1]: log-probabilities of `teacher_topk_ids` and of all the rest. [N, 0] if no term asks for them."""
     values: Tensor
     """[N], from the value head. Zeros if no term asks for them."""
+    imbalance: Tensor
+    """[N]: each token's share of its response's load-balancing loss. Zeros if no term asks for it."""
 
 
 class Batch(NamedTuple):
@@ -62,7 +65,7 @@ class Term(ABC):
     """The per-token fields that it reads."""
     metrics: tuple[str, ...] = ()
     """The metrics that it reports. Each is logged as its mean over the tokens that were computed."""
-    gradient_through: tuple[Literal["logprobs", "entropy", "buckets", "values"], ...] = ("logprobs",)
+    gradient_through: tuple[Literal["logprobs", "entropy", "buckets", "values", "imbalance"], ...] = ("logprobs",)
     """The outputs that its loss has a gradient in."""
     idle_without_advantage = False
     """Whether it gives no gradient to a response whose advantages are all 0."""

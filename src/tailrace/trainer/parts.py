@@ -7,11 +7,9 @@ from itertools import groupby
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 
-from tailrace.group import Group, Prompt, Response, Segment
-from tailrace.model.network import hidden_states
-from tailrace.model.packed import PackedLayout
+from tailrace.group import Group, Media, Prompt, Response, Segment
+from tailrace.model.adapter import Model
 
 
 class Subtree:
@@ -78,6 +76,12 @@ class Part:
         """How many rows it takes in the packed layout."""
         return self.subtree.tokens
 
+    @cached_property
+    def paths(self) -> list[int]:
+        """The length of each path from a root to a leaf. The plain tier has a padded row for each."""
+        leaves = self.subtree.segments - self.subtree.parents
+        return [sum(len(self.group.segments[index].tokens) for index in self.group.path(leaf)) - 1 for leaf in leaves]
+
 
 _TOKEN = torch.tensor([0])
 BLANK = [Part.whole(Group(Prompt(0, [0]), [Response()], [Segment(_TOKEN), Segment(_TOKEN, 0, 0)]))]
@@ -108,19 +112,25 @@ def set_field(groups: Iterable[Group], name: str, values: Tensor) -> None:
         start = stop
 
 
-def forward(model: PreTrainedModel, parts: Sequence[Part]) -> tuple[Tensor, Tensor]:
-    """For the N loss tokens, in order, return the hidden states that predict them, [N, H], and their ids, [N]."""
+def forward(model: Model, parts: Sequence[Part], replay: bool = False) -> tuple[Tensor, Tensor]:
+    """For the N loss tokens, in order, return the hidden states that predict them, [N, H], and their ids, [N].
+
+    With `replay`, each is predicted through the experts that sampled it.
+    """
     forest: list[Segment] = []
     trained: list[int] = []
+    media: dict[int, Media] = {}
     for part in parts:
         places: dict[int | None, int] = {}
         for index in sorted(part.subtree.segments):
             segment = part.group.segments[index]
             places[index] = len(forest)
             forest.append(Segment(segment.tokens, places.get(segment.parent)))
+        if (images := model.media_of(part.group)) is not None:
+            media[places[0]] = images
         trained += [places[index] for index in part.segments]
-    layout = PackedLayout(forest, model.device)
     targets = torch.cat([forest[index].tokens for index in trained]).to(model.device, torch.long)
-    # A student may sample one of the rows that pad its vocabulary, which a teacher may not have.
-    hidden = hidden_states(model, layout.tokens.clamp(max=model.config.vocab_size - 1), layout.positions, layout)
-    return hidden.index_select(0, layout.predictors(trained)), targets
+    experts = None
+    if replay and parts is not BLANK:
+        experts = torch.cat([part.group.per_token["routed_experts"][part.rows] for part in parts])
+    return model.predict(forest, trained, media, experts), targets

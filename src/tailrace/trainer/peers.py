@@ -45,10 +45,10 @@ class Shards(NamedTuple):
             dist.all_reduce(tensor)
         return tensor
 
-    def passes(self, parts: Sequence[Part], budget: int, scope: Scope) -> list[list[Part]]:
+    def passes(self, parts: Sequence[Part], budget: int, scope: Scope, *, padded: bool = False) -> list[list[Part]]:
         """This shard's micro-batches. All go through the layers together, so one that has fewer gets empty ones."""
         shares = [parts] if self.size == 1 else balance(parts, range(self.size), scope).values()
-        batches = [micro_batches(share, budget, scope) for share in shares]
+        batches = [micro_batches(share, budget, scope, padded=padded) for share in shares]
         return batches[self.rank] + [[]] * (max(map(len, batches)) - len(batches[self.rank]))
 
 

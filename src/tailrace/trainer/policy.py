@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
 from tailrace.config.settings import Settings
 from tailrace.device import is_cpu
 from tailrace.model import lora
+from tailrace.model.adapter import Model
 from tailrace.model.export import write_model
 from tailrace.model.fast.layers import use_activation_checkpointing
 from tailrace.model.head import Head
@@ -22,6 +22,8 @@ from tailrace.trainer.parts import Part, forward
 from tailrace.trainer.peers import WHOLE, Peers
 
 _Gather = Callable[[str], Tensor]
+HeadTensors = dict[str, tuple[Tensor, Tensor | None]]
+"""The output head's weight and any bias, by name, each with the sum for its gradient unless it is frozen."""
 
 
 class Policy:
@@ -29,33 +31,40 @@ class Policy:
 
     shards = WHOLE
 
-    def __init__(self, model: PreTrainedModel, dtype: torch.dtype, settings: Settings) -> None:
+    def __init__(self, model: Model, dtype: torch.dtype, settings: Settings) -> None:
         """It computes in `dtype`. Whatever is trained should come in float32."""
         self.model, self._dtype, self._settings = model, dtype, settings
-        self._adapters = lora.add_adapters(model, settings.lora, settings.seed) if settings.lora.rank else None
-        self._shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
-        self._published = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
+        network, algorithm = model.network, settings.algorithm
+        self._adapters = lora.add_adapters(network, settings.lora, settings.seed) if settings.lora.rank else None
+        self._shapes = {name: parameter.shape for name, parameter in network.named_parameters()}
+        self._published = [name for name, parameter in network.named_parameters() if parameter.requires_grad]
+        if algorithm.routing_replay or algorithm.router_loss_coef:
+            model.watch_routers()
         self._value_head: dict[str, Tensor] = {}
         if settings.has_value_head:
-            shapes = {"value_head.weight": (1, model.config.hidden_size), "value_head.bias": (1,)}
-            self._value_head = {name: nn.Parameter(torch.zeros(s, device=self._device)) for name, s in shapes.items()}
+            shapes = {"value_head.weight": (1, model.width), "value_head.bias": (1,)}
+            self._value_head = {name: nn.Parameter(torch.zeros(s, device=model.device)) for name, s in shapes.items()}
         if settings.train.activation_checkpointing:
-            use_activation_checkpointing(model)
-        faster = dict.fromkeys(self._value_head, settings.algorithm.value_lr_factor)
-        self.optimizer, weight, gradient = self._set_up(faster)
-        self.head = Head(weight, gradient, settings.rollout.temperature)
+            use_activation_checkpointing(model.layers)
+        self.optimizer, tensors = self._set_up(dict.fromkeys(self._value_head, algorithm.value_lr_factor))
+        bias, bias_grad = tensors.get("bias", (None, None))
+        self.head = Head(
+            *tensors["weight"], settings.rollout.temperature, bias=bias, bias_grad=bias_grad, transform=model.fit.logits
+        )
 
-    @property
-    def _device(self) -> torch.device:
-        return self.model.device
-
-    def _set_up(self, lr_factors: dict[str, float]) -> tuple[Optimizer, Tensor, Tensor | None]:
-        """Also returns the output head's weight, and the sum for its gradient."""
-        model, weight = self.model, self.model.lm_head.weight
-        parameters = dict(model.named_parameters()) | self._value_head
+    def _set_up(self, lr_factors: dict[str, float]) -> tuple[Optimizer, HeadTensors]:
+        network = self.model.network
+        parameters = dict(network.named_parameters()) | self._value_head
         optimizer = Optimizer(parameters, self._dtype, self._settings.train, lr_factors)
-        model.model.embed_tokens.sparse = is_cpu(model.device)  # or each micro-batch fills a whole table with zeros
-        return optimizer, weight, optimizer.gradient_of(weight)
+        for module in network.modules():
+            if isinstance(module, nn.Embedding):  # or each micro-batch fills a whole table with zeros
+                module.sparse = is_cpu(self.model.device)
+        head = self.model.head.named_parameters()
+        return optimizer, {name: (parameter, optimizer.gradient_of(parameter)) for name, parameter in head}
+
+    def forward(self, batch: Sequence[Part]) -> tuple[Tensor, Tensor]:
+        """Return the hidden states that predict the N loss tokens, [N, H], and those tokens, [N]."""
+        return forward(self.model, batch, replay=self._settings.algorithm.routing_replay)
 
     def collect_gradients(self) -> None:
         """After an update's last backward pass. From then on the optimiser has them all."""
@@ -65,7 +74,7 @@ class Policy:
 
     def weights(self) -> dict[str, Tensor]:
         """What the engines need: the parameters that change, as the model computes with them."""
-        return {name: self.model.get_parameter(name).detach() for name in self._published}
+        return {name: self.model.network.get_parameter(name).detach() for name in self._published}
 
     @property
     def overwrites_weights(self) -> bool:
@@ -81,7 +90,7 @@ class Policy:
         """Return any of "old_logprobs", "value" and "reference", each [loss tokens]."""
         found = {}
         if "old_logprobs" in names or "value" in names:
-            hidden, targets = forward(self.model, batch)
+            hidden, targets = self.forward(batch)
             if "old_logprobs" in names:
                 found["old_logprobs"] = self.head.read(hidden, targets).logprobs
             if "value" in names:
@@ -118,6 +127,7 @@ class Policy:
         options = self._settings.data.template_options
         shapes = {lora.own_name(name): shape for name, shape in self._shapes.items() if not lora.is_adapter(name)}
         if adapter is None:
+            shapes = {name: shapes[name] for name in self._published}  # the rest is copied from `source`
             return self._write(lambda whole: write_model(shapes, whole, source, target, options))
 
         def with_adapters(whole: _Gather) -> None:

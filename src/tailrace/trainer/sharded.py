@@ -19,57 +19,57 @@ from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
 
 from tailrace.config.settings import Settings
 from tailrace.model import lora
-from tailrace.model.network import empty_model, use_fast_layers
+from tailrace.model.adapter import Fit, Model
+from tailrace.model.loading import empty_network
 from tailrace.model.tensors import Reader
 from tailrace.trainer.optimizer import Optimizer
-from tailrace.trainer.parts import BLANK, forward
+from tailrace.trainer.parts import BLANK
 from tailrace.trainer.peers import Peers, Shards
-from tailrace.trainer.policy import Policy
+from tailrace.trainer.policy import HeadTensors, Policy
 
 _FILES = ("", "exp_avg", "exp_avg_sq", "step")  # of a shard; the writer holds each whole in memory
 
 
 class ShardedPolicy(Policy):
-    def __init__(self, folder: Path, dtype: torch.dtype, settings: Settings, mesh: DeviceMesh) -> None:
+    def __init__(self, folder: Path, fit: Fit, dtype: torch.dtype, settings: Settings, mesh: DeviceMesh) -> None:
         self.shards, self._folder, self._mesh = Shards(mesh.get_local_rank(), mesh.size()), folder, mesh
-        use_fast_layers(model := empty_model(folder, dtype), self._device)
+        model = Model(empty_network(folder, dtype, fit.tier.attention), fit, torch.device(mesh.device_type))
         super().__init__(model, dtype, settings)
 
-    @property
-    def _device(self) -> torch.device:
-        return torch.device(self._mesh.device_type)
-
-    def _set_up(self, lr_factors: dict[str, float]) -> tuple[Optimizer, Tensor, Tensor | None]:
-        model = self.model
+    def _set_up(self, lr_factors: dict[str, float]) -> tuple[Optimizer, HeadTensors]:
+        network = self.model.network
         self._load_and_shard()
         with torch.no_grad():
-            forward(model, BLANK)  # FSDP2 settles the parameters' memory at its first pass
+            self.forward(BLANK)  # FSDP2 settles the parameters' memory at its first pass
         values = {name: distribute_tensor(p.detach(), self._mesh, [Shard(0)]) for name, p in self._value_head.items()}
-        self._spread: dict[str, Any] = {name: model.get_parameter(name) for name in self._published} | values
+        self._spread: dict[str, Any] = {name: network.get_parameter(name) for name in self._published} | values
         rows = {name: nn.Parameter(tensor.to_local().detach()) for name, tensor in self._spread.items()}
         optimizer = Optimizer(rows, torch.float32, self._settings.train, lr_factors)
         for name in self._published:
             self._spread[name].grad = self._as_part_of(name, cast(Tensor, rows[name].grad))
 
-        head = model.lm_head.weight
-        weight = head.detach().to(self._dtype).full_tensor()
         self._gathered: dict[str, tuple[Tensor, Tensor]] = {}  # by name: the whole value, and the sum of its gradient
         for name, parameter in self._value_head.items():
             parameter.grad = torch.zeros_like(parameter)
             self._gathered[name] = parameter.detach(), parameter.grad
-        if not head.requires_grad:
-            return optimizer, weight, None
-        name = next(name for name, tensor in self._spread.items() if tensor is head)
-        self._gathered[name] = weight, torch.zeros_like(weight, dtype=torch.float32)
-        return optimizer, *self._gathered[name]
+        tensors: HeadTensors = {}
+        for part, spread in self.model.head.named_parameters():
+            whole = cast(DTensor, spread.detach().to(self._dtype)).full_tensor()
+            tensors[part] = whole, None
+            if spread.requires_grad:
+                name = next(name for name, tensor in self._spread.items() if tensor is spread)
+                tensors[part] = self._gathered[name] = whole, torch.zeros_like(whole, dtype=torch.float32)
+        return optimizer, tensors
 
     def _load_and_shard(self) -> None:
         """One layer at a time, which is the most that this trainer ever holds whole."""
         model, reader = self.model, Reader(self._folder)
-        names = {id(parameter): name for name, parameter in model.named_parameters()}
+        network, trunk = model.network, model.fit.trunk
+        assert trunk is not None, "the run's checks refuse to shard such a model"
+        names = {id(parameter): name for name, parameter in network.named_parameters()}
         precision = MixedPrecisionPolicy(self._dtype, torch.float32, cast_forward_inputs=False)
-        tied = model.lm_head.weight is model.model.embed_tokens.weight
-        for module in [*model.model.layers, model.model, *[model.lm_head] * (not tied)]:
+        tied = model.head.weight is network.get_input_embeddings().weight
+        for module in [*model.layers, network.get_submodule(trunk), *([] if tied else [model.head])]:
             for parameter in [parameter for parameter in module.parameters() if parameter.is_meta]:
                 name, trained = names[id(parameter)], parameter.requires_grad
                 if lora.is_adapter(name):
@@ -82,7 +82,7 @@ class ShardedPolicy(Policy):
             module.set_gradient_divide_factor(1.0)  # each token's weight is already its share of the whole update
             module.set_force_sum_reduction_for_comms(True)
         if tied:
-            model.lm_head.weight = model.model.embed_tokens.weight
+            model.head.weight = network.get_input_embeddings().weight
 
     def collect_gradients(self) -> None:
         for name, (_, gradient) in self._gathered.items():

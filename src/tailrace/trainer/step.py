@@ -4,11 +4,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from tailrace.algorithms.losses import response_weights
+from tailrace.algorithms.losses import load_imbalance, response_weights
 from tailrace.config.settings import Settings
 from tailrace.errors import Diverged
 from tailrace.group import Group
@@ -17,7 +18,7 @@ from tailrace.model.head import HeadOutput
 from tailrace.trainer.advantages import Advantages
 from tailrace.trainer.batches import mini_batches
 from tailrace.trainer.objective import Batch, Objective, Outputs, Scope, Term
-from tailrace.trainer.parts import BLANK, Part, forward, set_field, with_responses
+from tailrace.trainer.parts import BLANK, Part, set_field, with_responses
 from tailrace.trainer.peers import ALONE, BUCKET, Peers, share_out
 from tailrace.trainer.policy import Policy
 from tailrace.trainer.terms import terms_for
@@ -81,9 +82,9 @@ class Trainer:
         own = torch.zeros(len(self._objective.metrics) + 1, dtype=torch.float64)
 
         def work(given: list[Part]) -> None:
-            for batch in self.policy.shards.passes(given, self._settings.train.micro_batch_tokens, scope):
+            for batch in self._passes(given, scope):
                 if not batch:
-                    forward(self.policy.model, BLANK)[0].mul(0).sum().backward()
+                    self.policy.forward(BLANK)[0].mul(0).sum().backward()
                     continue
                 metrics = self._micro_batch(batch).cpu().double()
                 own.add_(torch.cat([metrics.sum(1), torch.tensor([metrics.shape[1]])]))
@@ -95,6 +96,10 @@ class Trainer:
                 return self.policy.shards.sum(sums)
             gradients.zero_()  # some buckets have a dead peer's share and some do not
             own.zero_()
+
+    def _passes(self, parts: list[Part], scope: Scope) -> list[list[Part]]:
+        padded = not self.policy.model.shares_prefixes
+        return self.policy.shards.passes(parts, self._settings.train.micro_batch_tokens, scope, padded=padded)
 
     def _taking_part(self, groups: Sequence[Group]) -> list[Group]:
         """Return copies that lack the responses with no loss token and, if rewards are trained on, with no score."""
@@ -150,7 +155,7 @@ class Trainer:
         own = torch.zeros(len(names), total)
 
         def work(given: list[Part]) -> None:
-            for batch in self.policy.shards.passes(given, self._settings.train.micro_batch_tokens, Scope.TOKEN):
+            for batch in self._passes(given, Scope.TOKEN):
                 found = self.policy.measure(batch or BLANK, names)
                 if batch:
                     places = torch.cat([starts[part.group] + part.rows for part in batch])
@@ -164,28 +169,37 @@ class Trainer:
         """Go forward and backward, and return [metrics, loss tokens]."""
         objective = self._objective
         with keeping_recipes():
-            hidden, targets = forward(self.policy.model, parts)
+            hidden, targets = self.policy.forward(parts)
         batch = self._batch(parts, targets)
         ids = batch.per_token["teacher_topk_ids"].long() if "buckets" in objective.gradient_through else None
         top = hidden.detach().requires_grad_()  # where the two heads' gradients meet
         values = self.policy.values(top) if "values" in objective.gradient_through else top.new_zeros(len(top))
+        routed = self._imbalance(batch) if "imbalance" in objective.gradient_through else top.new_zeros(len(top))
+        imbalance = routed.detach().requires_grad_(routed.requires_grad)
 
         def chunk_loss(rows: slice, output: HeadOutput) -> Tensor:
             chunk = Batch({name: field[rows] for name, field in batch.per_token.items()})
-            return objective(Outputs(*output, values[rows].detach()), chunk)["loss"].sum()
+            return objective(Outputs(*output, values[rows].detach(), imbalance[rows].detach()), chunk)["loss"].sum()
 
         def whole_loss(output: HeadOutput) -> Tensor:
-            return objective(Outputs(*output, values.detach()), batch)["loss"].sum()
+            return objective(Outputs(*output, values.detach(), imbalance.detach()), batch)["loss"].sum()
 
         if objective.scope is Scope.TOKEN:
             output = self._head.backward(top, targets, chunk_loss, ids)
         else:
             output = self._head.backward_whole(top, targets, whole_loss, ids)
-        metrics = objective(Outputs(*output, values), batch)
-        if values.requires_grad:  # the output head has had its gradient, so this reaches only the value head
+        metrics = objective(Outputs(*output, values, imbalance), batch)
+        if metrics["loss"].requires_grad:  # the output head has had its gradient, so this reaches only the other two
             metrics["loss"].sum().backward()
-        hidden.backward(top.grad)
+        if imbalance.requires_grad:
+            torch.autograd.backward([hidden, routed], [cast(Tensor, top.grad), cast(Tensor, imbalance.grad)])
+        else:
+            hidden.backward(top.grad)
         return torch.stack([metrics[name].detach().float() for name in objective.metrics])
+
+    def _imbalance(self, batch: Batch) -> Tensor:
+        routing = self.policy.model.watch_routers()
+        return load_imbalance(routing.probabilities(), routing.experts(), batch.lengths)
 
     def _batch(self, parts: list[Part], targets: Tensor) -> Batch:
         """Gather the fields that the terms read, on the model's device."""

@@ -27,6 +27,8 @@ def terms_for(settings: Settings) -> list[Term]:
         terms.append(SampledDistillationTerm(distill, correction))
     if settings.has_value_head:
         terms.append(ValueTerm(algorithm))
+    if algorithm.router_loss_coef:
+        terms.append(RouterTerm(algorithm.router_loss_coef))
     return terms
 
 
@@ -198,6 +200,20 @@ class ValueTerm(Term):
     def __call__(self, outputs: Outputs, batch: Batch) -> dict[str, Tensor]:
         errors = value_loss(outputs.values, batch.per_token["value"], batch.per_token["return"], self._clip)
         return {"loss": self._coef * errors, "value/loss": errors, "value/mean": outputs.values}
+
+
+class RouterTerm(Term):
+    """A mixture's auxiliary loss. It is taken within each response, so that it does not depend on the batching."""
+
+    scope = Scope.RESPONSE
+    metrics = ("router/loss",)
+    gradient_through = ("imbalance",)
+
+    def __init__(self, coef: float) -> None:
+        self._coef = coef
+
+    def __call__(self, outputs: Outputs, batch: Batch) -> dict[str, Tensor]:
+        return {"loss": self._coef * outputs.imbalance, "router/loss": outputs.imbalance}
 
 
 def _limited(loss: Tensor, limit: float | None) -> Tensor:

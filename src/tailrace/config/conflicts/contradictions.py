@@ -32,6 +32,8 @@ def _run(settings: Settings) -> Iterator[str]:
             f"train.mini_batches={train.mini_batches} is more than train.groups_per_step={train.groups_per_step}, "
             "and a mini-batch needs at least one group"
         )
+    if settings.model.train_vision and settings.lora.rank:
+        yield "model.train_vision trains the vision tower's own weights, which lora.rank leaves as they are"
 
 
 def _algorithm(settings: Settings) -> Iterator[str]:
@@ -52,6 +54,8 @@ def _algorithm(settings: Settings) -> Iterator[str]:
         )
     if algorithm.overlong_buffer and not algorithm.overlong_penalty:
         yield f"algorithm.overlong_buffer={algorithm.overlong_buffer} does nothing: algorithm.overlong_penalty is 0"
+    if algorithm.routing_replay and rollout.engine == "vllm":
+        yield "algorithm.routing_replay needs the experts that sampled each token, which rollout.engine=vllm keeps"
     if algorithm.kl_reward_coef and not settings.policy_coef:
         other = "distill.task_coef is 0" if settings.rewarded else "reward.function is none"
         yield f"algorithm.kl_reward_coef changes the rewards, but {other}: use algorithm.kl_coef"
@@ -71,6 +75,8 @@ def _distillation(settings: Settings) -> Iterator[str]:
         yield f"{given}, but distill.loss={distill.loss} needs the student's own: use reverse_kl, forward_kl or jsd"
     if settings.algorithm.kl_coef:
         yield f"{given}, but algorithm.kl_coef is estimated from the student's own"
+    if settings.algorithm.routing_replay:
+        yield f"{given}, so algorithm.routing_replay has no experts to replay"
     if settings.multi_turn:
         yield f"{given}, in which tools.functions and tools.environment would never be called"
     if settings.algorithm.filter_groups:

@@ -1,6 +1,8 @@
-"""The rollout layout: attention for one engine step, read from the slots of the KV cache."""
+"""The rollout layout: the tokens of one engine step, over the slots of the KV cache and the recurrent states."""
 
-from typing import Protocol
+from functools import cached_property
+from itertools import accumulate, groupby
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -11,8 +13,11 @@ from tailrace.engine.builtin import gathered
 from tailrace.engine.builtin.prefixes import Node, Slots, Window
 from tailrace.engine.builtin.scheduler import Work
 from tailrace.engine.builtin.spans import shared_spans
-from tailrace.kernels import cpu
+from tailrace.engine.builtin.storage import Storage
+from tailrace.kernels import cpu, recurrence
 from tailrace.kernels.scores import Scores
+from tailrace.model.attention import MediaRows
+from tailrace.model.vision import reach_of
 
 
 class _Part(Protocol):
@@ -31,39 +36,72 @@ class CachedLayout:
     """The step's tokens in a row: first one for each decoding sequence, then the chunks of prompts, of replies and of
     what was evicted. A layer stores all their keys before any attends, so a node and its parent can share a step."""
 
-    def __init__(self, work: Work, cache: list[Tensor]) -> None:
-        """`cache` holds each layer's keys and values: [slots, 2, kv_heads, d]."""
+    def __init__(self, work: Work, storage: Storage) -> None:
         self._decoding = [node for node, count in work if is_decoding(node, count)]
         self._chunks = [each for each in work if not is_decoding(*each)]
-        self._cache, self._device = cache, cache[0].device
+        self._keys, self._states, self._device = iter(storage.keys), iter(storage.states), storage.device
         self._plans: dict[Window, tuple[Tensor, list[_Part]]] = {}
         self.work = [(node, 1) for node in self._decoding] + self._chunks
         tokens = [token for node, count in self.work for token in node.tokens[node.computed - count : node.computed]]
         positions = [position for node, count in self.work for position in node.latest(count)]
         self.tokens = torch.tensor(tokens, device=self._device)
         self.positions = torch.tensor(positions, device=self._device)
-        self.size = len(tokens)
+        self.media = _media_rows(self.work)
+        self._reach = reach_of(self.media, torch.tensor(positions)) if self.media else None
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: int, scores: Scores) -> Tensor:
-        store, window = self._cache[layer], scores.window
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
+        (store, writes), window = next(self._keys), scores.window
         if window not in self._plans:
             written = torch.from_numpy(np.concatenate([node.slots[window][-count:] for node, count in self.work]))
             self._plans[window] = written.to(self._device), self._parts(window, store)
         written, parts = self._plans[window]
-        store.index_copy_(0, written, torch.stack([key, value], dim=1))
+        if writes:
+            store.index_copy_(0, written, torch.stack([key, value], dim=1))
         if len(parts) == 1:
             return parts[0].attend(query, store, scores)
         queries = query.split([part.size for part in parts])
         return torch.cat([part.attend(q, store, scores) for part, q in zip(parts, queries, strict=True)])
 
+    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, **options: Any) -> Tensor:
+        return recurrence.convolve(x, weight, bias, self._chains, next(self._states), **options)
+
+    def recur(
+        self, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor | None, **options: Any
+    ) -> Tensor:
+        return recurrence.recur(query, key, value, log_decay, beta, self._chains, next(self._states), **options)
+
+    @cached_property
+    def _chains(self) -> recurrence.Chains:
+        """A node that is under way goes on from its own state, and one that starts from its parent's."""
+        table = []
+        for (node, count), stop in zip(self.work, accumulate(count for _, count in self.work), strict=True):
+            source = node if node.computed > count else node.parent
+            table.append((stop - count, stop, source.state if source else -1, node.state))
+        leaves = len(self._decoding)  # they go last, since their parents may be among the chunks
+        return recurrence.Chains(torch.tensor(table[leaves:] + table[:leaves]))
+
     def _parts(self, window: Window, store: Tensor) -> list[_Part]:
         if cpu.supports(self._device):
-            return [_Compiled(self.work, self.positions, window)]
-        chunks = [gathered.Chunk(node, count, window, store) for node, count in self._chunks]
+            return [_Compiled(self.work, self.positions, window, self._reach)]
+        chunks, start = [], len(self._decoding)
+        for node, count in self._chunks:
+            reach = None if self._reach is None else self._reach[start : start + count]
+            chunks.append(gathered.Chunk(node, count, window, store, reach))
+            start += count
         if self._decoding and runs_triton(self._device):
             leaves, runs, slots = (torch.from_numpy(x).to(self._device) for x in key_runs(self._decoding, window))
             return [Paged(leaves, runs, slots, self.positions), *chunks]
         return [*(gathered.Decode(each, window, store) for each in gathered.batches(self._decoding, window)), *chunks]
+
+
+def _media_rows(work: Work) -> MediaRows:
+    found, start = [], 0
+    for media, nodes in groupby(work, lambda each: each[0].media):
+        stop = start + sum(count for _, count in nodes)
+        if media is not None:
+            found.append((slice(start, stop), media))
+        start = stop
+    return found
 
 
 class _Keys:
@@ -85,7 +123,7 @@ class _Keys:
 class _Compiled:
     """All the step's tokens, by the CPU kernel. The tokens below a node share one span of its keys."""
 
-    def __init__(self, work: Work, positions: Tensor, window: Window) -> None:
+    def __init__(self, work: Work, positions: Tensor, window: Window, reach: Tensor | None) -> None:
         keys = _Keys(window)
         table = [(rows.start, rows.stop, *keys.add(node)) for spans in shared_spans(work) for rows, (node,) in spans]
         start = 0
@@ -93,7 +131,7 @@ class _Compiled:
             table.append((start, start + count, *keys.add(node)))
             start += count
         self.size = start
-        self._spans = cpu.Spans(torch.tensor(table), torch.from_numpy(keys.slots()), positions)
+        self._spans = cpu.Spans(torch.tensor(table), torch.from_numpy(keys.slots()), positions, reach)
 
     def attend(self, query: Tensor, store: Tensor, scores: Scores) -> Tensor:
         return cpu.attend((query, *store.unbind(1)), self._spans, scores)[0]

@@ -1,21 +1,23 @@
 """The built-in engine. Continuous batching: sequences join and leave between steps, and so do new weights."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from itertools import accumulate, count
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 
 from tailrace.engine.builtin.cache import CachedLayout, is_decoding
 from tailrace.engine.builtin.graphs import Graphs
 from tailrace.engine.builtin.prefixes import Sequence, Window
 from tailrace.engine.builtin.scheduler import HEADROOM, Scheduler, Work, next_token_for, slots_needed
-from tailrace.engine.interface import Completion, Progress, Request
-from tailrace.engine.sampler import draws, sample_each
-from tailrace.errors import Diverged, InputError
-from tailrace.model.network import hidden_states, layer_windows
+from tailrace.engine.builtin.storage import Storage
+from tailrace.engine.interface import Completion, Progress, Request, sample_next
+from tailrace.errors import InputError
+from tailrace.group import Media
+from tailrace.model.adapter import Model
+from tailrace.model.needs import CacheNeeds
 from tailrace.model.weights import Change, prepare_swap
 
 
@@ -23,29 +25,39 @@ class Engine:
     """`RolloutEngine` says what its methods do. A step is: schedule, run the model, sample."""
 
     def __init__(
-        self, model: PreTrainedModel, *, kv_tokens: int, max_running: int = 128, prefill_tokens: int = 1024
+        self,
+        model: Model,
+        *,
+        kv_tokens: int,
+        max_running: int = 128,
+        prefill_tokens: int = 1024,
+        states: int | None = None,
     ) -> None:
-        windows = layer_windows(model)
+        """A model with recurrent layers has room for `states` of them. By default that is all that it can use."""
+        needs = CacheNeeds.of(model)
+        states = (states or 2 * max_running) if needs.states else 0
+        windows = [keys.window for keys in needs.keys]
         # In a windowed layer a node holds one window at most, and a tree has fewer branch points than leaves.
         capacities = {
             window: min(kv_tokens, (2 * window + HEADROOM) * max_running + prefill_tokens) if window else kv_tokens
             for window in windows
         }
-        kv_heads, head_dim = model.config.num_key_value_heads, model.model.layers[0].self_attn.head_dim
-        like = model.model.embed_tokens.weight
-        self._cache = [like.new_empty(capacities[window], 2, kv_heads, head_dim) for window in windows]
-        self._model = model.requires_grad_(False)
-        self._graphs = Graphs(model, self._cache, capacities, max_running) if Graphs.suit(model) else None
-        self.scheduler = Scheduler(capacities, max_running, prefill_tokens)
+        self._storage = Storage.allocate(needs, capacities, states, model.device)
+        self._model = model
+        model.network.requires_grad_(False)
+        recorded = Graphs.suit(model, self._storage)
+        self._graphs = Graphs(model, self._storage, capacities, max_running) if recorded else None
+        self.scheduler = Scheduler(capacities, max_running, prefill_tokens, states)
+        self._marks: WeakKeyDictionary[Media, int] = WeakKeyDictionary()  # by which the tree tells images apart
         self._ids = count()
         self._sequences: dict[int, Sequence] = {}  # by id, until they are released
-        self._unfinished: dict[Sequence, tuple[Progress, Iterator[float]]] = {}  # each with its random draws
+        self._unfinished: dict[Sequence, Progress] = {}
         self.version = 0
         self.sampled_tokens = 0
         self._max_running = max_running
 
     @property
-    def model(self) -> PreTrainedModel:
+    def model(self) -> Model:
         return self._model
 
     @property
@@ -53,12 +65,15 @@ class Engine:
         return bool(self._unfinished)
 
     def add(self, request: Request) -> int:
+        media = request.media
+        ahead = 0 if media is None else int((media.reach - media.places).max())  # so many more are in a block's view
         for window, pool in self.scheduler.tree.pools.items():
-            check_fit(window, pool.capacity, len(request.tokens), request.max_tokens)
+            check_fit(window and window + ahead, pool.capacity, len(request.tokens), request.max_tokens)
         follows = None if request.follows is None else self._sequences[request.follows]
         id = next(self._ids)
-        sequence = self._sequences[id] = self.scheduler.add(request.tokens, follows)
-        self._unfinished[sequence] = Progress(id, request), draws(request.seed, request.drawn)
+        tokens = request.tokens if media is None else _marked(request.tokens, media, self._marks.setdefault(media, id))
+        sequence = self._sequences[id] = self.scheduler.add(tokens, follows, media)
+        self._unfinished[sequence] = Progress(id, request)
         return id
 
     @torch.inference_mode()
@@ -76,7 +91,7 @@ class Engine:
         finished = []
         for start in range(0, len(rows), self._max_running):
             some = slice(start, start + self._max_running)
-            finished += self._sample(hidden[rows[some]], sequences[some])
+            finished += self._sample(hidden, rows[some], sequences[some])
         return finished
 
     def release(self, id: int) -> None:
@@ -88,7 +103,7 @@ class Engine:
 
     def prepare(self, version: int, changes: dict[str, Any]) -> Callable[[], None]:
         """Responses under way go on, over the keys and values that older weights computed."""
-        swap_weights = prepare_swap(self._model, changes)
+        swap_weights = prepare_swap(self._model.network, changes)
 
         def swap() -> None:
             swap_weights()
@@ -102,31 +117,36 @@ class Engine:
 
     def _run_model(self, work: Work) -> tuple[Tensor, Work]:
         """Return the last hidden states, [tokens, hidden], and the work in the order of their rows."""
-        if self._graphs and all(is_decoding(*each) for each in work):
+        if self._graphs and all(is_decoding(node, size) and node.media is None for node, size in work):
             return self._graphs.hidden_states([node for node, _ in work]), work
-        layout = CachedLayout(work, self._cache)
-        return hidden_states(self._model, layout.tokens, layout.positions, layout), layout.work
+        if self._model.routing:
+            self._model.routing.begin()
+        layout = CachedLayout(work, self._storage)
+        return self._model.hidden_states(layout), layout.work
 
-    def _sample(self, hidden: Tensor, sequences: list[Sequence]) -> list[Completion]:
+    def _sample(self, hidden: Tensor, rows: list[int], sequences: list[Sequence]) -> list[Completion]:
         """Extend each sequence by a token from its row of `hidden`, and return those that this finishes."""
-        states = [self._unfinished[sequence] for sequence in sequences]
-        uniforms = torch.tensor([next(own_draws) for _, own_draws in states], device=hidden.device)
-        samplings = [progress.request.sampling for progress, _ in states]
-        tokens, logprobs = sample_each(self._model.lm_head(hidden), uniforms, samplings)
-        if logprobs.isnan().any():
-            raise Diverged(f"the weights of version {self.version} give NaN logits")
+        progresses = [self._unfinished[sequence] for sequence in sequences]
+        experts = self._model.routing.experts(rows) if self._model.routing else None
+        ended = sample_next(progresses, self._model.logits(hidden[rows]), experts, self.version)
         self.sampled_tokens += len(sequences)
         finished = []
-        for sequence, (progress, _), token, logprob in zip(
-            sequences, states, tokens.tolist(), logprobs.tolist(), strict=True
-        ):
-            sequence.tokens.append(token)
+        for sequence, progress, done in zip(sequences, progresses, ended, strict=True):
+            sequence.tokens.append(progress.completion.tokens[-1])
             sequence.under_way = True
-            if progress.append(token, logprob, self.version):
+            if done:
                 sequence.finished = True
                 del self._unfinished[sequence]
                 finished.append(progress.completion)
         return finished
+
+
+def _marked(tokens: list[int], media: Media, mark: int) -> list[int]:
+    """Return the tokens as the prefix tree has them. An image token's number is made of the mark and its reach."""
+    marked = list(tokens)
+    for place, reach in zip(media.places.tolist(), media.reach.tolist(), strict=True):
+        marked[place] = -1 - (mark << 24 | reach)
+    return marked
 
 
 def check_fit(window: Window, capacity: int, prompt_tokens: int, response_tokens: int) -> None:

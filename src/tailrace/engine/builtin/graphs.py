@@ -2,32 +2,35 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 
 from tailrace.device import runs_triton
 from tailrace.engine.builtin.cache import Paged, key_runs
 from tailrace.engine.builtin.prefixes import Node, Window
+from tailrace.engine.builtin.storage import Storage
 from tailrace.kernels.capture import Recorder
 from tailrace.kernels.scores import Scores
-from tailrace.model.network import hidden_states
+from tailrace.model.adapter import Model
+from tailrace.model.attention import MediaRows
+from tailrace.model.routing import expert_blocks
 
 
 class Graphs:
     """It is also the layout of the step that is being recorded."""
 
-    @staticmethod
-    def suit(model: PreTrainedModel) -> bool:
-        """A mixture's kernels depend on which experts the tokens choose."""
-        return runs_triton(model.device) and not any(hasattr(layer.mlp, "experts") for layer in model.model.layers)
+    media: MediaRows = ()
 
-    def __init__(
-        self, model: PreTrainedModel, cache: list[Tensor], capacities: Mapping[Window, int], max_running: int
-    ) -> None:
-        self._model, self._cache, self._most = model, cache, max_running
+    @staticmethod
+    def suit(model: Model, storage: Storage) -> bool:
+        """A mixture's kernels depend on which experts the tokens choose, and recurrences plan each step on the CPU."""
+        return runs_triton(model.device) and not expert_blocks(model.layers) and not storage.states
+
+    def __init__(self, model: Model, storage: Storage, capacities: Mapping[Window, int], max_running: int) -> None:
+        self._model, self._storage, self._most = model, storage, max_running
         numbers = partial(torch.zeros, dtype=torch.long, device=model.device)
         self._tokens, self._positions = numbers(max_running), numbers(max_running)
         # For each window: the slots that the step writes, and what `Paged` takes.
@@ -35,7 +38,7 @@ class Graphs:
             window: (numbers(max_running), numbers(max_running), numbers(capacity, 4), numbers(capacity))
             for window, capacity in capacities.items()
         }
-        self._hidden = cache[0].new_empty(max_running, model.config.hidden_size)
+        self._hidden = torch.empty(max_running, model.width, dtype=model.dtype, device=model.device)
         self._recorder, self._replays = Recorder(), dict[int, Callable[[], None]]()
         self.size = 0
 
@@ -58,12 +61,19 @@ class Graphs:
         return self._hidden[: len(sequences)]
 
     def _compute(self) -> None:
-        tokens, positions = self._tokens[: self.size], self._positions[: self.size]
-        self._hidden[: self.size] = hidden_states(self._model, tokens, positions, self)
+        self.tokens, self.positions = self._tokens[: self.size], self._positions[: self.size]
+        self._keys = iter(self._storage.keys)
+        self._hidden[: self.size] = self._model.hidden_states(self)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: int, scores: Scores) -> Tensor:
-        store, (written, leaves, runs, slots) = self._cache[layer], self._plans[scores.window]
-        store[written[: self.size]] = torch.stack([key, value], dim=1)
+    def convolve(self, *args: Any, **options: Any) -> NoReturn:
+        raise TypeError("a model with recurrent layers is not recorded")
+
+    recur = convolve
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
+        (store, writes), (written, leaves, runs, slots) = next(self._keys), self._plans[scores.window]
+        if writes:
+            store[written[: self.size]] = torch.stack([key, value], dim=1)
         return Paged(leaves[: self.size], runs, slots, self._positions).attend(query, store, scores)
 
 

@@ -12,6 +12,10 @@ A node lasts only while a sequence passes through it. An engine that has no sequ
 what it did earlier cannot change how it batches or rounds.
 
 A slot holds one token's keys and values for all the layers that share a window, and each window has a pool of its own.
+A model with recurrent layers also has a pool of states. A node holds one, which is that after its last computed token.
+
+Image tokens all have one id, whatever they show. So the tree has a negative number in place of each, which tells the
+images apart. Tokens that see each other both ways have the same number, and are computed in one step.
 """
 
 from collections.abc import Collection, Iterator, Mapping
@@ -19,6 +23,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
+
+from tailrace.group import Media
 
 Window = int | None
 Slots = NDArray[np.int64]
@@ -56,10 +62,23 @@ class Node:
     """For each window, the slots of the latest computed tokens: all of them, or as many as can still be seen."""
     shareable: bool = True
     """Whether a new response may begin on it. It may not if older weights computed any of it."""
+    state: int | None = None
+    """Its slot in the pool of states."""
+    media: Media | None = None
+    """That of a sequence through it. Sequences with other images part from that one at its first image token."""
 
     @property
     def pending(self) -> int:
         return len(self.tokens) - self.computed
+
+    def block_at(self, index: int) -> range:
+        """Return the tokens that must be computed in the same step as the one at this index."""
+        start, stop, token = index, index + 1, self.tokens[index]
+        while token < 0 and start > 0 and self.tokens[start - 1] == token:
+            start -= 1
+        while token < 0 and stop < len(self.tokens) and self.tokens[stop] == token:
+            stop += 1
+        return range(start, stop)
 
     def latest(self, count: int) -> range:
         """Return the positions of the last `count` computed tokens."""
@@ -88,7 +107,8 @@ class Sequence(Node):
 
 
 class PrefixTree:
-    def __init__(self, capacities: Mapping[Window, int]) -> None:
+    def __init__(self, capacities: Mapping[Window, int], states: int = 0) -> None:
+        self.states = SlotPool(states)
         self.pools = {window: SlotPool(capacity) for window, capacity in capacities.items()}
         self._top: list[Node] = []
 
@@ -136,7 +156,9 @@ class PrefixTree:
         """Free a node's slots. It keeps its place, and is computed again if it is needed."""
         for window, slots in node.slots.items():
             self.pools[window].give(slots)
-        node.slots = {}
+        if node.state is not None:
+            self.states.give(np.array([node.state]))
+        node.slots, node.state = {}, None
         node.computed = 0
         node.shareable = True
 
@@ -145,6 +167,8 @@ class PrefixTree:
         for window, pool in self.pools.items():
             held = node.slots.get(window, np.empty(0, np.int64))
             node.slots[window] = np.concatenate([held, pool.take(count)])
+        if self.states.capacity and node.state is None:
+            node.state = int(self.states.take(1)[0])
         node.computed += count
 
     def slide(self, node: Node) -> None:
@@ -165,10 +189,11 @@ class PrefixTree:
 
     def _split(self, node: Node, length: int) -> Node:
         """Move a node's first tokens into a new parent, and return that."""
-        upper = Node(node.tokens[:length], node.parent, [node], node.offset, shareable=node.shareable)
+        upper = Node(node.tokens[:length], node.parent, [node], node.offset, shareable=node.shareable, media=node.media)
         if node.computed <= length:
             upper.computed, node.computed = node.computed, 0
             upper.slots, node.slots = node.slots, {}
+            upper.state, node.state = node.state, None
             node.shareable = True
         else:
             upper.computed, node.computed = length, node.computed - length
@@ -188,6 +213,7 @@ class PrefixTree:
         node.tokens = upper.tokens + node.tokens
         node.parent, node.offset = upper.parent, upper.offset
         node.computed, node.slots, node.shareable = upper.computed, upper.slots, upper.shareable
+        node.state = upper.state
 
 
 def _usable(node: Node, tokens: list[int]) -> int:
@@ -198,6 +224,8 @@ def _usable(node: Node, tokens: list[int]) -> int:
         length = next(place for place, token in enumerate(ahead) if token != node.tokens[place])
     if node.offset + length == len(tokens) and length <= node.computed:
         length -= 1  # sampling needs the last token's hidden state, and only its keys and values were kept
+    if length < node.computed and node.state is not None:
+        return 0  # the state that a branch here would start from was not kept
     if length < node.computed and any(len(slots) < node.computed for slots in node.slots.values()):
         return 0  # the keys that a branch here would see have left the window
     return length

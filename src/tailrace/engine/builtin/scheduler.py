@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from tailrace.engine.builtin.prefixes import Node, PrefixTree, Sequence, Window
+from tailrace.group import Media
 
 HEADROOM = 16  # free slots for each running sequence before another node starts, so that evictions stay rare
 
@@ -20,14 +21,16 @@ class Scheduler:
     """First come, first served. When slots run out, the finished sequences and then the youngest give up their own
     and are computed again later, so the oldest can always finish."""
 
-    def __init__(self, capacities: Mapping[Window, int], max_running: int, prefill_tokens: int) -> None:
-        self.tree = PrefixTree(capacities)
+    def __init__(
+        self, capacities: Mapping[Window, int], max_running: int, prefill_tokens: int, states: int = 0
+    ) -> None:
+        self.tree = PrefixTree(capacities, states)
         self.sequences: list[Sequence] = []
         """The oldest comes first. A later turn is as old as the turn that it follows."""
         self._max_running, self._prefill_tokens = max_running, prefill_tokens
 
-    def add(self, tokens: list[int], follows: Sequence | None = None) -> Sequence:
-        sequence = Sequence(under_way=follows is not None)
+    def add(self, tokens: list[int], follows: Sequence | None = None, media: Media | None = None) -> Sequence:
+        sequence = Sequence(under_way=follows is not None, media=media)
         if follows is None:
             self.tree.insert(sequence, tokens)
             self.sequences.append(sequence)
@@ -68,14 +71,14 @@ class Scheduler:
                     break
                 if not self._make_room(node, index, headroom=HEADROOM * running if work else 0):
                     return work or self._schedule_alone(sequence)
-                count = 1 if decoding else min(node.pending, budget, *(pool.free for pool in self.tree.pools.values()))
+                count = 1 if decoding else self._chunk(node, budget)
                 self.tree.allot(node, count)
                 work.append((node, count))
                 if node.pending:
                     budget = 0  # even if it was slots that ran out, so that no sibling schedules this node again
                     break
                 if not decoding:
-                    budget -= count
+                    budget = max(0, budget - count)
         return work
 
     def slide(self, work: Work) -> None:
@@ -83,14 +86,27 @@ class Scheduler:
         for node, _ in work:
             self.tree.slide(node)
 
+    def _chunk(self, node: Node, budget: int) -> int:
+        """Count the node's next tokens that fit. A block is not cut: it waits, or if it is first passes the budget."""
+        count = min(node.pending, budget, *(pool.free for pool in self.tree.pools.values()))
+        if count == node.pending:
+            return count
+        block = node.block_at(node.computed + count)
+        return block.start - node.computed or len(block)
+
     def _make_room(self, node: Node, index: int, headroom: int) -> bool:
         """Evict for a node of the sequence at `index`, and return whether that was enough.
 
-        A node under way needs one slot. One that starts needs enough to get through what it has.
+        A node under way needs slots for its next token or block. One that starts needs enough to get through what it
+        has, and a state.
         """
         victims = self._victims(index)
+        least = len(node.block_at(node.computed))
+        needs = [(self.tree.states, int(self.tree.states.capacity > 0 and node.state is None))]
         for window, pool in self.tree.pools.items():
-            needed = 1 if node.computed else min(node.pending, window or node.pending) + headroom
+            whole = 0 if node.computed else min(node.pending, window or node.pending) + headroom
+            needs.append((pool, max(least, whole)))
+        for pool, needed in needs:
             while pool.free < needed:
                 if (victim := next(victims, None)) is None:
                     return False
@@ -110,9 +126,9 @@ class Scheduler:
                     yield node
 
     def _schedule_alone(self, oldest: Sequence) -> Work:
-        """Start the oldest sequence again as a single node, since its path by itself has filled a windowed pool.
+        """Start the oldest sequence again as a single node, since its path by itself has filled a pool.
 
-        Each node keeps a window of slots for the branches at its end, so a path may need several. One node needs one.
+        Each node keeps a window of slots and a state for the branches at its end, so a path may need several of those.
         """
         if oldest.parent is None:
             raise RuntimeError("the KV pool is too small for one sequence")

@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.activations import ACT2FN
 
 from tailrace.kernels import cpu
 from tailrace.kernels.scores import Scores
-from tailrace.model.attention import Layout
+from tailrace.model.attention import Layout, window_of
 from tailrace.model.fast import layers
 from tailrace.model.fast.recompute import recomputable
 
@@ -85,6 +86,11 @@ class _RMSNorm(torch.autograd.Function):
         return *cpu.rms_norm_backward(x, weight, grad, *ctx.constants), None
 
 
+def activation_of(mlp: Any) -> str | None:
+    """Name its activation, if there is a kernel for that."""
+    return next((name for name in cpu.ACTIVATIONS if type(mlp.act_fn) is type(ACT2FN[name])), None)
+
+
 class GatedMLP(layers.GatedMLP):
     def __init__(self, original: Any, activation: str) -> None:
         super().__init__(original)
@@ -113,16 +119,21 @@ class _Gated(torch.autograd.Function):
 class Attention(nn.Module):
     """Queries, keys and values lie side by side in one tensor, from their projection to their use."""
 
-    def __init__(self, original: Any, window: int | None) -> None:
+    def __init__(self, original: Any) -> None:
         super().__init__()
         for name, child in original.named_children():
             self.add_module(name, child)
-        self.layer_idx, self.head_dim, self.scaling = original.layer_idx, original.head_dim, original.scaling
-        self.sliding_window, self._normed = window, hasattr(original, "q_norm")
+        self.head_dim, self.scaling = original.head_dim, original.scaling
+        self._normed = hasattr(original, "q_norm")
         self._heads = [original.config.num_attention_heads, *[original.config.num_key_value_heads] * 2]
 
     def forward(
-        self: Any, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], layout: Layout, **_: Any
+        self: Any,
+        hidden_states: Tensor,
+        position_embeddings: tuple[Tensor, Tensor],
+        attention_mask: Tensor,
+        layout: Layout,
+        **_: Any,
     ) -> tuple[Tensor, None]:
         qkv = project(hidden_states, [self.q_proj, self.k_proj, self.v_proj])
         if self._normed:
@@ -132,8 +143,8 @@ class Attention(nn.Module):
             )
         rotate = _Rotate.apply if torch.is_grad_enabled() else cpu.rotate_
         query, key, value = self._split(rotate(qkv, *position_embeddings, sum(self._heads[:2])))
-        result = layout.attend(query, key, value, self.layer_idx, Scores(self.scaling, self.sliding_window))
-        return project(result.reshape(1, layout.size, -1), [self.o_proj]), None
+        result = layout.attend(query, key, value, Scores(self.scaling, window_of(attention_mask)))
+        return project(result.reshape(1, len(result), -1), [self.o_proj]), None
 
     def _split(self, qkv: Tensor) -> Sequence[Tensor]:
         return qkv.view(qkv.shape[1], -1, self.head_dim).split_with_sizes(self._heads, 1)

@@ -1,30 +1,31 @@
 """Stand-ins for transformers' layers on any device: the same function and parameter names, in less time or memory."""
 
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers import PreTrainedModel
 
 from tailrace.model.fast.recompute import recomputable
 
 _recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
 
 
-def use_activation_checkpointing(model: PreTrainedModel) -> None:
-    for layer in model.model.layers:
+def use_activation_checkpointing(layers: Iterable[nn.Module]) -> None:
+    for layer in layers:
         layer.forward = partial(_recomputed, layer.forward)
 
 
 class RMSNorm(nn.Module):
     """x / sqrt(mean(x²) + eps) * weight, in float32. Only x is kept for the backward pass."""
 
-    def __init__(self, original: Any) -> None:
+    def __init__(self, original: Any, zero_centred: bool) -> None:
+        """If it is zero-centred, it scales by one plus its weight."""
         super().__init__()
         self.weight = original.weight
-        self.zero_centred = type(original).__name__.startswith("Gemma")
+        self.zero_centred = zero_centred
         self.eps = original.eps if self.zero_centred else original.variance_epsilon
 
     def forward(self, x: Tensor) -> Tensor:

@@ -6,15 +6,16 @@ import os
 import threading
 from multiprocessing.connection import wait
 
-from transformers import PreTrainedModel
-
 from tailrace.device import is_cpu, spare_memory
 from tailrace.engine import memory
 from tailrace.engine.builtin.engine import Engine
 from tailrace.engine.interface import RolloutEngine
+from tailrace.engine.plain import PlainEngine
 from tailrace.engine.vllm.engine import VllmEngine
+from tailrace.model.adapter import Model
+from tailrace.model.loading import meta_network
 from tailrace.model.lora import add_adapters
-from tailrace.model.network import meta_model
+from tailrace.model.needs import CacheNeeds
 from tailrace.run.plan import Plan
 from tailrace.run.workers.models import load_for, take_device
 
@@ -27,7 +28,7 @@ def start_engine(plan: Plan, group_size: int) -> RolloutEngine:
     if rollout.engine == "vllm":
         device, dtype = take_device(plan)
         spare = spare_memory(device, plan.sharers, repeatable=repeatable)
-        kv_bytes = memory.vllm_kv_bytes(meta_model(plan.model_folder).to(dtype), settings, spare, is_cpu(device))
+        kv_bytes = memory.vllm_kv_bytes(meta_network(plan.model_folder).to(dtype), settings, spare, is_cpu(device))
         engine = VllmEngine(plan.model_folder, settings, dtype=dtype, kv_bytes=kv_bytes)
         plan.check_models()  # the files may have changed while they were read
         if rollout.tensor_parallel > 1:
@@ -35,18 +36,24 @@ def start_engine(plan: Plan, group_size: int) -> RolloutEngine:
         return engine
     model = load_policy(plan)
     spare = spare_memory(model.device, plan.sharers, repeatable=repeatable)
-    return Engine(
-        model,
-        kv_tokens=memory.builtin_kv_tokens(model, settings, group_size, spare, is_cpu(model.device)),
-        max_running=rollout.max_running,
-        prefill_tokens=rollout.prefill_tokens,
-    )
+    needs = CacheNeeds.of(model) if model.shares_prefixes else None
+    kv_tokens, running = memory.builtin_pools(model.network, needs, settings, group_size, spare, is_cpu(model.device))
+    if settings.algorithm.routing_replay:
+        model.watch_routers()
+    if not model.shares_prefixes:
+        return PlainEngine(model, kv_tokens=kv_tokens, max_running=running)
+    return Engine(model, kv_tokens=kv_tokens, max_running=running, prefill_tokens=rollout.prefill_tokens)
 
 
-def load_policy(plan: Plan) -> PreTrainedModel:
-    model = load_for(plan, plan.model_folder)
+def model_of(engine: RolloutEngine) -> Model | None:
+    """Return the engine's model, unless that is vLLM's own."""
+    return engine.model if isinstance(engine, Engine | PlainEngine) else None
+
+
+def load_policy(plan: Plan) -> Model:
+    model = load_for(plan, encodes=True)
     if plan.settings.lora.rank:
-        add_adapters(model, plan.settings.lora)
+        add_adapters(model.network, plan.settings.lora)
     return model
 
 

@@ -13,13 +13,13 @@ from tailrace.run.workers.models import load_frozen
 def work(plan: Plan, rank: int, link: Link) -> None:
     """It takes one group at a time, so that a result never depends on what else has arrived."""
     role, distill = roles(plan.settings)[plan.role], plan.settings.distill
-    folder, task, needs, top_k = plan.model_folder, plan.role, role.needs, 0
+    number, task, needs, top_k = None, plan.role, role.needs, 0
     if plan.role == "teacher":  # the ranks take turns at the teachers, and each has only its own data sources
         number = rank % len(plan.teachers)
-        folder, task, needs = plan.teachers[number], f"teacher {number}", (*needs, route_field(number))
+        task, needs = f"teacher {number}", (*needs, route_field(number))
         top_k = distill.top_k if distill.uses_top_k else 0
-    frozen = load_frozen(plan, folder)
-    link.follow_layers(frozen.model.model.layers)
+    frozen = load_frozen(plan, number)
+    link.follow_layers(frozen.model.layers)
 
     arrived: SimpleQueue[list[Row]] = SimpleQueue()
     leases = Leases(connect(plan.queue_address), task, needs, link.name)

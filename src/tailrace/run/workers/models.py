@@ -1,12 +1,14 @@
 """Loading a model onto a worker's own device."""
 
-from pathlib import Path
-
 import torch
-from transformers import PreTrainedModel
 
 from tailrace.device import choose_device, choose_dtype, set_device
-from tailrace.model.network import load_model, meta_model
+from tailrace.model import anatomy
+from tailrace.model.adapter import Model
+from tailrace.model.loading import meta_network
+from tailrace.model.processor import Processor
+from tailrace.model.tiers import load_model
+from tailrace.model.vision import Encoder
 from tailrace.run.plan import Plan
 from tailrace.trainer.frozen import FrozenModel
 
@@ -18,12 +20,25 @@ def take_device(plan: Plan) -> tuple[torch.device, torch.dtype]:
     return device, choose_dtype(plan.settings.model.dtype, device)
 
 
-def load_for(plan: Plan, folder: Path) -> PreTrainedModel:
-    device, dtype = take_device(plan)
-    model = load_model(folder, dtype, device)
+def load_for(plan: Plan, *, encodes: bool, teacher: int | None = None, dtype: torch.dtype | None = None) -> Model:
+    """Load the model that is trained, or a teacher. It keeps its vision tower only if it `encodes` images itself."""
+    settings = plan.settings
+    device, usual = take_device(plan)
+    folder, fit = plan.model_folder, plan.fit
+    if teacher is not None:
+        folder, fit = plan.teachers[teacher], plan.fits[settings.distill.teachers[teacher]]
+    towers = encodes and plan.has_images
+    model = load_model(folder, dtype or usual, device, fit, towers=towers)
+    if towers:
+        frozen = not settings.model.train_vision or teacher is not None
+        for name in fit.towers:
+            model.network.get_submodule(name).requires_grad_(not frozen)
+        model.encoder = Encoder(model.network, Processor(folder, settings.data.processor_options).model_inputs, frozen)
     plan.check_models()  # the files may have changed while they were read
     return model
 
 
-def load_frozen(plan: Plan, folder: Path) -> FrozenModel:
-    return FrozenModel(load_for(plan, folder), plan.settings, meta_model(plan.model_folder).config.vocab_size)
+def load_frozen(plan: Plan, teacher: int | None = None) -> FrozenModel:
+    """Load a teacher, or else the reference."""
+    model = load_for(plan, encodes=teacher is not None or not plan.settings.reuses_image_features, teacher=teacher)
+    return FrozenModel(model, plan.settings, anatomy.output_head(meta_network(plan.model_folder)).out_features)

@@ -34,7 +34,8 @@ def sharded_policy(plan: Plan, shards: Shards) -> Iterator[ShardedPolicy]:
         dist.init_process_group(
             KINDS[device.type].backend, store=store, rank=shards.rank, world_size=shards.size, timeout=_NEVER
         )
-        yield ShardedPolicy(plan.model_folder, dtype, plan.settings, init_device_mesh(device.type, (shards.size,)))
+        mesh = init_device_mesh(device.type, (shards.size,))
+        yield ShardedPolicy(plan.model_folder, plan.fit, dtype, plan.settings, mesh)
     except (RuntimeError, OSError) as error:
         # This is also how another shard's death shows. The supervisor should hear of that first, to name the cause.
         if isinstance(error, dist.DistError | OSError) or "gloo" in str(error):

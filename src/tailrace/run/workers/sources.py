@@ -15,7 +15,7 @@ from tailrace.rollout.single import SingleTurnSource
 from tailrace.rollout.source import Source
 from tailrace.run.plan import Plan
 from tailrace.run.prompts import open_template
-from tailrace.run.workers.engines import start_engine
+from tailrace.run.workers.engines import model_of, start_engine
 from tailrace.system.resources import release_freed_memory
 
 
@@ -45,4 +45,5 @@ def start_driver(
         source = SingleTurnSource(request, how.group_size)
     release_freed_memory()
     gc.freeze()  # a full collection over all that transformers has made would stop decoding for half a second
-    return Driver(engine, source, post, lockstep=settings.max_staleness == 0)
+    model = model_of(engine)
+    return Driver(engine, source, post, lockstep=settings.max_staleness == 0, encode=model.encoder if model else None)

@@ -13,7 +13,6 @@ from tailrace.comm.group import Ranks
 from tailrace.config.settings import Settings
 from tailrace.errors import InputError, RunError
 from tailrace.group import Group
-from tailrace.model.network import load_model
 from tailrace.queue import Client, RowLost
 from tailrace.run.messages import JOINING, AddReplicas, Checksum, Done, Export, Publish, Save, SaveForValidation, Train
 from tailrace.run.plan import TRAINERS, WEIGHTS, Plan
@@ -21,7 +20,7 @@ from tailrace.run.rows import Row, connect, read_rows_patiently, select
 from tailrace.run.stages import roles
 from tailrace.run.workers import watchdog, writing
 from tailrace.run.workers.link import Link
-from tailrace.run.workers.models import take_device
+from tailrace.run.workers.models import load_for, take_device
 from tailrace.run.workers.replicas import checksum, sync_state
 from tailrace.system.resources import release_freed_memory
 from tailrace.trainer.peers import Shards
@@ -64,12 +63,12 @@ def _serve(plan: Plan, policy: Policy, link: Link) -> None:
     plan.check_models()
     if torch.are_deterministic_algorithms_enabled():
         torch.use_deterministic_algorithms(True)  # as long as it may only warn, attention's backward pass varies
-    link.follow_layers(policy.model.model.layers)
+    link.follow_layers(policy.model.layers)
     trainer, client = Trainer(policy, plan.settings), connect(plan.queue_address)
     publisher = comm.WeightPublisher(plan.comm_address, f"{WEIGHTS}/{policy.shards.rank}")
     peers, published = _join(plan, policy, link), False
     # Of a checkpoint. Writing one, or forcing it to disk, is a single long call.
-    size = 12 * sum(parameter.numel() for parameter in policy.model.parameters())
+    size = 12 * sum(parameter.numel() for parameter in policy.model.network.parameters())
     saving = partial(link.doing, "saving", grace_s=size / watchdog.SLOWEST_DISK)
     syncing = partial(link.doing, "syncing", grace_s=size / watchdog.SLOWEST_SYNC)
 
@@ -150,8 +149,9 @@ def _read(client: Client, ids: list[int], settings: Settings, peers: comm.Group,
 
 
 def _whole_policy(plan: Plan) -> Policy:
-    device, dtype = take_device(plan)
-    model = load_model(plan.model_folder, dtype if plan.settings.lora.rank else torch.float32, device)
+    _, dtype = take_device(plan)
+    stored = dtype if plan.settings.lora.rank else torch.float32
+    model = load_for(plan, encodes=not plan.settings.reuses_image_features, dtype=stored)
     return Policy(model, dtype, plan.settings)
 
 

@@ -6,11 +6,10 @@ from pathlib import Path
 from queue import SimpleQueue
 
 from safetensors.torch import load_file
-from transformers import PreTrainedModel
 
 from tailrace.config.settings import Settings
-from tailrace.engine.builtin.engine import Engine
 from tailrace.group import Group, Prompt
+from tailrace.model.adapter import Model
 from tailrace.model.weights import prepare_swap
 from tailrace.observe.metrics import validation_metrics
 from tailrace.rollout.driver import Driver, Event
@@ -18,7 +17,7 @@ from tailrace.rollout.text import fill_in_text
 from tailrace.run.messages import Validate, Validated
 from tailrace.run.plan import Plan
 from tailrace.run.workers import watchdog
-from tailrace.run.workers.engines import load_policy
+from tailrace.run.workers.engines import load_policy, model_of
 from tailrace.run.workers.link import Link
 from tailrace.run.workers.models import load_frozen
 from tailrace.run.workers.scoring import Scoring, fill_in
@@ -30,15 +29,15 @@ from tailrace.trainer.frozen import FrozenModel
 def work(plan: Plan, rank: int, link: Link) -> None:
     settings, prompts = plan.settings, list(plan.val_prompts)
     events: SimpleQueue[Event] = SimpleQueue()
-    teachers = [load_frozen(plan, folder) for folder in plan.teachers]
+    teachers = [load_frozen(plan, number) for number in range(len(plan.teachers))]
     # vLLM gives no whole distributions, so beside it the divergence needs a student of its own.
     apart = load_policy(plan) if teachers and settings.rollout.engine == "vllm" else None
     chat = open_chat(plan, settings.rollout.stop)
     driver = start_driver(plan, settings.eval, chat, events.put)  # last, as its KV pool takes what memory is left
     link.on_stop = driver.close
-    student = driver.engine.model if isinstance(driver.engine, Engine) else apart
+    student = model_of(driver.engine) or apart
     for teacher in teachers:
-        link.follow_layers(teacher.model.model.layers)
+        link.follow_layers(teacher.model.layers)
     scoring = Scoring(settings)
     # DAPO's AIME file has each problem 32 times. An environment may make different ones out of rows that look alike.
     problems = [p.row if settings.tools.environment else (*p.tokens, *p.images, repr(p.ground_truth)) for p in prompts]
@@ -50,7 +49,7 @@ def work(plan: Plan, rank: int, link: Link) -> None:
             link.doing("syncing", f"loading version {command.version}", grace_s=reading_s)
             driver.engine.prepare(command.version, load_file(command.file))()
             if apart:
-                prepare_swap(apart, {**load_file(command.file)})()
+                prepare_swap(apart.network, {**load_file(command.file)})()
         link.version = command.version
         link.doing("generating", f"validating version {command.version}")
         groups = _generate(driver, prompts, settings, events, link)
@@ -68,7 +67,7 @@ def work(plan: Plan, rank: int, link: Link) -> None:
         metrics = validation_metrics(
             groups, rewarded=settings.rewarded, problems=problems if settings.eval.temperature else ()
         )
-        if teachers:
+        if teachers and student:
             metrics["val/kl"] = _divergence(student, teachers, groups, settings)
         link.send(Validated(command.version, metrics, samples))
 
@@ -92,9 +91,7 @@ def _generate(
     return [groups[index] for index in range(len(prompts))]
 
 
-def _divergence(
-    student: PreTrainedModel, teachers: list[FrozenModel], groups: list[Group], settings: Settings
-) -> float:
+def _divergence(student: Model, teachers: list[FrozenModel], groups: list[Group], settings: Settings) -> float:
     """The mean over all sampled tokens, each against its own source's teacher."""
     total = 0.0
     for number, teacher in enumerate(teachers):

@@ -1,0 +1,39 @@
+"""What a model does to its head's output: Granite and Cohere scale it, and Gemma caps it."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from tailrace.model.anatomy import output_head
+
+_SMALL, _LARGE = 2.0**-20, 2.0**30
+
+
+@dataclass(frozen=True)
+class LogitTransform:
+    """cap * tanh(scale * x / cap), or scale * x if there is no cap."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self.cap is not None:
+            return torch.tanh(x.float() * (self.scale / self.cap)) * self.cap
+        return x if self.scale == 1 else x.float() * self.scale
+
+    @classmethod
+    @torch.no_grad()
+    def measure(cls, network: PreTrainedModel) -> "LogitTransform":
+        """See what the model makes of a tiny and of a huge output. Every family has its own names for these settings.
+
+        The parity check then shows whether the formula holds in between.
+        """
+
+        def logit(value: float) -> float:
+            with output_head(network).register_forward_hook(lambda _, __, output: torch.full_like(output, value)):
+                return float(network(input_ids=torch.tensor([[3, 4]]), use_cache=False).logits[0, -1].median())
+
+        scale, largest = float(f"{logit(_SMALL) / _SMALL:.6g}"), logit(_LARGE)
+        return cls(scale, largest if largest < scale * _LARGE / 2 else None)

@@ -1,0 +1,90 @@
+"""What can be refused of a run's models before a worker starts. None of it reads their weights."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from tailrace.config.settings import Settings
+from tailrace.engine.builtin.engine import check_fit
+from tailrace.engine.memory import context_tokens
+from tailrace.engine.vllm.options import check_vllm
+from tailrace.errors import InputError
+from tailrace.model import anatomy
+from tailrace.model.adapter import Fit, Tier
+from tailrace.model.anatomy import Unsupported
+from tailrace.model.files import fetch_model
+from tailrace.model.loading import meta_network, read_config
+from tailrace.model.lora import check_adapters
+from tailrace.model.processor import Processor
+from tailrace.model.tiers import check_context, choose_tier
+
+log = logging.getLogger(__name__)
+
+
+def fetch_checked(settings: Settings, path: str) -> tuple[Path, Fit]:
+    """Return a model's folder and its tier. Its weights are downloaded only if it has one."""
+    fits = []
+
+    def accept(folder: Path) -> None:
+        config = read_config(folder)
+        with _refusing(f"model.path: {path} ({config.model_type}) cannot be run"):
+            check_context(config, context_tokens(settings))
+            fits.append(choose_tier(config, bfloat16=settings.model.dtype != "float32"))
+
+    folder = fetch_model(path, trust_remote_code=settings.model.trust_remote_code, accept=accept)
+    return folder, fits[0]
+
+
+def check_policy(settings: Settings, folder: Path, fit: Fit, *, training: bool) -> None:
+    """Check that the settings suit the model that is to be trained."""
+    network, rollout, algorithm = meta_network(folder), settings.rollout, settings.algorithm
+    config = anatomy.text_config(network.config)
+    if settings.lora.rank:
+        check_adapters(network, settings.lora)
+    if rollout.engine == "vllm":
+        check_vllm(settings, network)
+    elif rollout.kv_tokens and fit.tier is not Tier.PLAIN:
+        window = getattr(config, "sliding_window", None) if fit.windows_only else None
+        check_fit(window, rollout.kv_tokens, settings.data.max_prompt_tokens, rollout.max_response_tokens)
+    if 0 < (context := getattr(config, "max_position_embeddings", None) or 0) < context_tokens(settings):
+        log.warning("data.max_prompt_tokens and rollout.max_response_tokens exceed the model's %d positions", context)
+    if not training:
+        return
+    if settings.train.shards > 1 and fit.trunk is None:
+        raise InputError("train.shards cannot divide model.path, whose head is more than its own linear layer")
+    for name in ("routing_replay", "router_loss_coef"):
+        if getattr(algorithm, name) and fit.no_routing:
+            raise InputError(f"algorithm.{name} cannot be used with model.path, because {fit.no_routing}")
+
+
+def check_images(settings: Settings, folders: list[Path], *, training: bool) -> None:
+    """The data has images. `folders` are the model's and then its teachers'."""
+    if settings.rollout.engine == "vllm":
+        raise InputError("the data has images, which rollout.engine=vllm is not given: use rollout.engine=builtin")
+    if training and settings.train.shards > 1 and not settings.reuses_image_features:
+        raise InputError(
+            "with train.shards the trainers have no vision tower, so images need the rollout to encode them: "
+            "leave out model.train_vision and distill.response_key"
+        )
+    prompts = []
+    for folder, name in zip(folders, [settings.model.path, *settings.distill.teachers], strict=True):
+        key = "distill.teacher" if prompts else "model.path"
+        config = read_config(folder)
+        if not anatomy.is_multimodal(config):
+            raise InputError(f"the data has images, but {key}={name} is a model of text alone")
+        processor = Processor(folder, settings.data.processor_options)
+        tokens, images = processor.example()
+        prompts.append(tokens)
+        if tokens != prompts[0]:
+            raise InputError(f"{key}={name} and model.path give an image different tokens")
+        with _refusing(f"{key}: {name} ({config.model_type}) cannot be given images"):
+            choose_tier(config, image=processor.model_inputs(tokens, images))
+
+
+@contextmanager
+def _refusing(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Unsupported as error:
+        raise InputError(f"{what}, because {error}") from error
