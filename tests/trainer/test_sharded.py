@@ -34,13 +34,8 @@ def serve(pipe, rank, size, store):
         job, folder, words, dtype, *arguments = pipe.recv()
         try:
             settings = load_settings(*words)
-            pipe.send(
-                job(
-                    Trainer(ShardedPolicy(folder, choose_tier(read_config(folder)), dtype, settings, mesh), settings),
-                    folder,
-                    *arguments,
-                )
-            )
+            policy = ShardedPolicy(folder, choose_tier(read_config(folder)), dtype, settings, mesh)
+            pipe.send(job(Trainer(policy, settings), folder, *arguments))
         except Exception:
             pipe.send(RuntimeError(traceback.format_exc()))
 

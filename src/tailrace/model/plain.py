@@ -22,7 +22,7 @@ class Paths:
         self._segments = segments
         self._starts: dict[int, tuple[int, int]] = {}  # of each segment: a row that has it, and its first column there
         parents = {segment.parent for segment in segments}
-        rows = []
+        rows: list[Tensor] = []
         for leaf in (index for index in range(len(segments)) if index not in parents):
             path = [leaf]
             while (parent := segments[path[0]].parent) is not None:

@@ -67,7 +67,7 @@ def check_images(settings: Settings, folders: list[Path], *, training: bool) -> 
             "with train.shards the trainers have no vision tower, so images need the rollout to encode them: "
             "leave out model.train_vision and distill.response_key"
         )
-    prompts = []
+    prompts: list[list[int]] = []
     for folder, name in zip(folders, [settings.model.path, *settings.distill.teachers], strict=True):
         key = "distill.teacher" if prompts else "model.path"
         config = read_config(folder)

@@ -69,7 +69,8 @@ class ShardedPolicy(Policy):
         names = {id(parameter): name for name, parameter in network.named_parameters()}
         precision = MixedPrecisionPolicy(self._dtype, torch.float32, cast_forward_inputs=False)
         tied = model.head.weight is network.get_input_embeddings().weight
-        for module in [*model.layers, network.get_submodule(trunk), *([] if tied else [model.head])]:
+        units: list[Any] = [*model.layers, network.get_submodule(trunk), *([] if tied else [model.head])]
+        for module in units:
             for parameter in [parameter for parameter in module.parameters() if parameter.is_meta]:
                 name, trained = names[id(parameter)], parameter.requires_grad
                 if lora.is_adapter(name):
