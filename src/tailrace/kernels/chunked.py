@@ -27,7 +27,8 @@ def _plan_taps(chains: Chains, kept: int, device: torch.device) -> _Taps:
     stored: list[int] = []
     histories = {-1: [chains.rows] * kept}
     earlier = torch.arange(chains.rows) + torch.arange(-kept, 0)[:, None]
-    rows, windows = [], []
+    rows: list[int] = []
+    windows: list[list[int]] = []
     for start, stop, source, target in chains.links:
         if source not in histories:
             first = chains.rows + 1 + kept * len(stored)

@@ -115,8 +115,8 @@ def recur(
 
 
 def _recur(tokens: _Tokens, states: Tensor, schedule: _Schedule, *rest: Tensor | int) -> None:
-    *qkv, log_decay, beta = tokens.query, tokens.key, tokens.value, tokens.log_decay, tokens.beta
-    inputs = [*qkv, *(x.stride(0) for x in qkv), log_decay, _NULL if beta is None else beta, states]
+    qkv, beta = tokens[:3], _NULL if tokens.beta is None else tokens.beta
+    inputs = *qkv, *(x.stride(0) for x in qkv), tokens.log_decay, beta, states
     structure = schedule.links, schedule.waves, len(schedule.waves) - 1, tokens.key.shape[1], *tokens.state_shape
     call("recur", tokens.value.dtype, *inputs, *structure, *rest)
 
@@ -139,7 +139,8 @@ class _Recur(torch.autograd.Function):
         tokens = _Tokens(*inputs)
         (rows, heads, _), (_, key_heads, key_size) = grad.shape, tokens.key.shape
         d_query, d_key = (grad.new_empty(rows, heads, key_size) for _ in range(2))
-        d_value, d_log_decay, d_beta = grad.new_empty(grad.shape), *states.new_empty(2, rows, heads)
+        d_value = grad.new_empty(grad.shape)
+        d_log_decay, d_beta = (states.new_empty(rows, heads) for _ in range(2))
         gradients = grad.contiguous(), d_query, d_key, d_value, d_log_decay, d_beta, torch.zeros_like(states)
         _recur(tokens, states, ctx.schedule, *gradients)
         if key_heads < heads:
