@@ -2,7 +2,7 @@
 
 import torch
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 from tailrace.model.tiers import load_model
 
@@ -22,6 +22,17 @@ SHAPE = {
     "pad_token_id": EOS,
 }
 MIXED = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+OTHERS = {  # that are trained only in the plain tier, or not at all
+    "mamba": {"state_size": 4},
+    "xlnet": {"d_head": 8, "d_inner": 48},
+    "deepseek_v32": {
+        **{"num_key_value_heads": 4, "kv_lora_rank": 12, "q_lora_rank": 20, "v_head_dim": 8, "qk_rope_head_dim": 8},
+        **{"qk_nope_head_dim": 8, "index_head_dim": 16, "index_n_heads": 8, "first_k_dense_replace": 1},
+        **{"n_routed_experts": 8, "num_experts_per_tok": 2, "n_group": 2, "topk_group": 1, "moe_intermediate_size": 16},
+    },
+    "bert": {"is_decoder": True},
+    "llama4_text": {"head_dim": 8, "num_local_experts": 2, "intermediate_size_mlp": 48, "attention_chunk_size": 6},
+}
 FAMILIES = {
     "llama": {"tie_word_embeddings": True},
     "mistral": {"sliding_window": 4},
@@ -41,7 +52,9 @@ def save(folder, family="llama", seed=0, more_words=(), **changes):
     """The model has 64 tokens and the tokenizer 50, as real vocabularies are padded."""
     changes = {name: list(value) if isinstance(value, tuple) else value for name, value in changes.items()}
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SHAPE | FAMILIES.get(family, {}) | changes))
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(family, **SHAPE | (FAMILIES | OTHERS).get(family, {}) | changes)
+    )
     for parameter in model.parameters():
         if parameter.ndim == 1:  # norms and biases start out as constants, which would hide mistakes
             parameter.data += 0.2 * torch.randn_like(parameter)
@@ -87,7 +100,9 @@ def ours(folder, dtype=torch.float32):
 
 
 def reference(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32)
+    sees = hasattr(AutoConfig.from_pretrained(folder), "vision_config")
+    kind = AutoModelForImageTextToText if sees else AutoModelForCausalLM
+    return kind.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32)
 
 
 def reference_logprobs(model, prompt, response, temperature=1.0):

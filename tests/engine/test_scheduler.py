@@ -28,8 +28,9 @@ class Response:
 
 
 class Simulation:
-    def __init__(self, capacities, max_running=99, prefill_tokens=99):
-        self.scheduler = Scheduler(capacities, max_running, prefill_tokens)
+    def __init__(self, capacities, max_running=99, prefill_tokens=99, states=0):
+        self.scheduler = Scheduler(capacities, max_running, prefill_tokens, states)
+        self.states = {}  # by slot: the tokens that it has taken in
         self.limits = max_running, prefill_tokens
         self.responses, self.written, self.version, self.computed = {}, {}, 0, 0
 
@@ -77,6 +78,8 @@ class Simulation:
                 for position, slot in zip(node.latest(count), node.slots[window][-count:], strict=True):
                     self.written[window, slot] = node.all_tokens()[: position + 1], self.version
         self.check_keys(work)
+        if self.scheduler.tree.states.capacity:
+            self.check_states(work)
         due = [(sequence, self.oldest_key(node)) for node, _ in work for sequence in next_token_for(node)]
         self.scheduler.slide(work)
         for sequence, oldest in due:
@@ -87,6 +90,15 @@ class Simulation:
             response.tokens.append(token := response.to_sample.pop(0))
             sequence.tokens.append(token)
             sequence.under_way, sequence.finished = True, not response.to_sample
+
+    def check_states(self, work):
+        """Each run begins from the state after exactly the tokens before it."""
+        pool, held = self.scheduler.tree.states, [n.state for n in self.scheduler.tree.nodes() if n.state is not None]
+        assert len(set(held)) == len(held) == pool.capacity - pool.free
+        for node, count in work:
+            source, positions = node if node.computed > count else node.parent, node.latest(count)
+            assert (self.states[source.state] if source else []) == node.all_tokens()[: positions.start]
+            self.states[node.state] = node.all_tokens()[: positions.stop]
 
     def check_keys(self, work):
         """Through its spans and its own node, each token finds each key in its window once, computed for its path."""
@@ -112,17 +124,20 @@ class Simulation:
         return min(self.written[key][1] for key in held)
 
 
-@settings(max_examples=200)
+@settings(max_examples=300)
 @given(
     st.lists(st.one_of(ADD, FOLLOW, REMOVE, STEPS, STEPS, st.just(("swap",))), min_size=4, max_size=25),
     WINDOWS,
     st.sampled_from([0, 3, 20, 90, 900]),
     st.integers(1, 9),
     st.integers(1, 20),
+    st.sampled_from([0, 0, 1, 3, 99]),
 )
-def test_all_finish_on_the_right_keys_and_no_slot_is_shared_or_lost(actions, windows, spare, max_running, prefill):
+def test_all_finish_on_the_right_keys_and_states_and_no_slot_is_shared_or_lost(
+    actions, windows, spare, max_running, prefill, states
+):
     capacities = {window: spare + slots_needed(window, LONGEST, 0) for window in windows}
-    simulation = Simulation(capacities, max_running, prefill)
+    simulation = Simulation(capacities, max_running, prefill, states)
     for name, *arguments in actions:
         getattr(simulation, name)(*arguments)
     simulation.steps(5000)
@@ -130,6 +145,7 @@ def test_all_finish_on_the_right_keys_and_no_slot_is_shared_or_lost(actions, win
     while simulation.responses:
         simulation.remove(0)
     assert {window: pool.free for window, pool in simulation.scheduler.tree.pools.items()} == capacities
+    assert simulation.scheduler.tree.states.free == states
     assert not list(simulation.scheduler.tree.nodes())
 
 
@@ -174,3 +190,14 @@ def test_a_path_of_many_branch_points_finishes_in_a_pool_of_one_window():
         simulation.add([0] * (12 - length) + [1], 2, [0, 1, 1])
     simulation.steps(999)
     assert all(sequence.finished for sequence in simulation.responses)
+
+
+@given(st.integers(1, 12), st.sampled_from([None, 3]), st.integers(0, 9))
+def test_tokens_that_see_each_other_are_computed_in_one_step(prefill, window, spare):
+    prompt = [1, *[-1] * 5, *[-2] * 4, 0, 1]
+    scheduler = Scheduler({window: slots_needed(window and window + 4, len(prompt), 1) + spare}, 9, prefill)
+    sequence, ends = scheduler.add(prompt), []
+    while sequence.pending:
+        scheduler.slide(scheduler.schedule())
+        ends.append(sequence.computed)
+    assert set(ends) <= {1, 6, 10, 11, 12} and len(set(ends)) == len(ends)

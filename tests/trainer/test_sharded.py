@@ -100,6 +100,12 @@ def state_in(checkpoint, folder, words):
         ("qwen3_moe", ["train.micro_batch_tokens=20", "train.activation_checkpointing=true", "algorithm=gspo"]),
         ("gemma3_text", ["algorithm=ppo", "train.mini_batches=2"]),
         ("qwen2", ["lora=3", "algorithm.kl_coef=0.5"]),
+        ("bloom", ["train.micro_batch_tokens=60"]),
+        ("gpt_oss", ["algorithm.router_loss_coef=0.1", "train.activation_checkpointing=true"]),
+        ("gemma4", ["train.activation_checkpointing=true"]),
+        ("qwen3_5", ["lora=3"]),
+        *((family, []) for family in ("qwen3_next", "lfm2", "gemma2", "deepseek_v3", "glm4_moe", "mixtral", "phi")),
+        *((family, []) for family in ("olmo3", "granitemoehybrid", "smollm3")),
     ],
 )
 def test_two_shards_give_the_unsharded_update_and_their_checkpoint_loads_on_one(

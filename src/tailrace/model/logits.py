@@ -1,12 +1,13 @@
 """What a model does to its head's output: Granite and Cohere scale it, and Gemma caps it."""
 
+import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from tailrace.model.anatomy import output_head
+from tailrace.model.anatomy import Unsupported, output_head
 
 _SMALL, _LARGE = 2.0**-20, 2.0**30
 
@@ -26,14 +27,15 @@ class LogitTransform:
     @classmethod
     @torch.no_grad()
     def measure(cls, network: PreTrainedModel) -> "LogitTransform":
-        """See what the model makes of a tiny and of a huge output. Every family has its own names for these settings.
-
-        The parity check then shows whether the formula holds in between.
-        """
+        """See what the model makes of a tiny and of a huge output. Every family has its own names for these settings."""
 
         def logit(value: float) -> float:
             with output_head(network).register_forward_hook(lambda _, __, output: torch.full_like(output, value)):
                 return float(network(input_ids=torch.tensor([[3, 4]]), use_cache=False).logits[0, -1].median())
 
         scale, largest = float(f"{logit(_SMALL) / _SMALL:.6g}"), logit(_LARGE)
-        return cls(scale, largest if largest < scale * _LARGE / 2 else None)
+        found = cls(scale, largest if largest < scale * _LARGE / 2 else None)
+        for value in (-60.0, 5.0, 30.0):  # as a trained model's logits are, and a random one's are not
+            if not math.isclose(logit(value), float(found(torch.tensor(value))), rel_tol=1e-4):
+                raise Unsupported("it does more to its logits than to scale them and to cap them softly")
+        return found
