@@ -101,7 +101,7 @@ def test_a_stand_in_that_no_longer_matches_its_class_is_not_used(choose, monkeyp
 
 def test_a_wrong_gradient_is_caught_where_the_logits_are_right(choose, monkeypatch):
     forward = llama.LlamaMLP.forward
-    monkeypatch.setattr(llama.LlamaMLP, "forward", lambda self, x: forward(self, x.detach()))
+    monkeypatch.setattr(llama.LlamaMLP, "forward", lambda self, x: forward(self, 0.8 * x + 0.2 * x.detach()))
     fit = choose("llama")
     assert fit.tier == Tier.PACKED and "gradient" in fit.reason
 

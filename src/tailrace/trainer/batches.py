@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from tailrace.group import Group
 from tailrace.trainer.objective import Scope
 from tailrace.trainer.parts import Part
-from tailrace.trainer.splitting import split
+from tailrace.trainer.splitting import split, split_fully
 
 
 def mini_batches(groups: Sequence[Group], count: int) -> list[Sequence[Group]]:
@@ -36,8 +36,10 @@ def micro_batches(parts: Iterable[Part], budget: int, scope: Scope, *, padded: b
     nothing: every part is split into its paths, and each counts as the longest in its batch.
     """
     size_of = _padded_size if padded else _packed_size
+    if padded:
+        parts = [piece for part in parts for piece in split_fully(part, scope)]
     batches: list[list[Part]] = []
-    for part in _largest_first(parts, 0 if padded else budget, scope):
+    for part in _largest_first(parts, budget, scope):
         batch = next((batch for batch in batches if size_of([*batch, part]) <= budget), None)
         if batch is None:
             batches.append([part])

@@ -27,9 +27,21 @@ def split(part: Part, budget: int, scope: Scope) -> list[Part]:
         return [part]
     units = _units(part, scope)
     budget = max(budget, *(Part(part.group, unit).tokens for unit in units))
+    return _pieces(part, units, _cheapest_cuts(part.group, units, budget))
+
+
+def split_fully(part: Part, scope: Scope) -> list[Part]:
+    """Return the smallest pieces that keep each scope whole."""
+    if scope is Scope.GROUP:
+        return [part]
+    units = _units(part, scope)
+    return _pieces(part, units, range(len(units) + 1))
+
+
+def _pieces(part: Part, units: Sequence[Sequence[int]], cuts: Sequence[int]) -> list[Part]:
     place = {segment: index for index, segment in enumerate(part.segments)}
     pieces = []
-    for start, stop in pairwise(_cheapest_cuts(part.group, units, budget)):
+    for start, stop in pairwise(cuts):
         segments = [segment for unit in units[start:stop] for segment in unit]
         pieces.append(Part(part.group, sorted(segments, key=place.__getitem__)))
     return pieces
