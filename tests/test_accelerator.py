@@ -23,7 +23,8 @@ from tests.trainer import plain
 from tests.trainer.common import stale_groups
 
 # Other tests compare float32 on the host with transformers to 1e-5. A device's kernels sum in other orders.
-CASES = [*((family, torch.float32, 2e-4) for family in tiny.FAMILIES), ("qwen3", torch.bfloat16, 0.15)]
+FAMILIES = [*tiny.FAMILIES, "qwen3_5_text", "gpt_oss", "gemma2", "gemma4_text", "deepseek_v3", "granitemoehybrid"]
+CASES = [*((family, torch.float32, 2e-4) for family in FAMILIES), ("qwen3", torch.bfloat16, 0.15)]
 
 
 def gaps(engine, reference, **settings):

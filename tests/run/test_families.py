@@ -9,6 +9,8 @@ from safetensors.torch import load_file
 import tailrace
 from tests import tiny, vision
 
+SHORT = ["data.max_prompt_tokens=100"]
+
 
 def test_a_hybrid_mixture_trains_in_shards_with_a_plain_teacher_and_replays_its_experts(run, tiny_model, capsys):
     student, teacher = tiny_model("qwen3_5_moe_text"), tiny_model("bloom")
@@ -28,7 +30,7 @@ def test_a_model_of_the_plain_tier_trains_and_validates(run, tiny_model):
     words = [f"model.path={tiny_model('mamba')}", run.validating, "max_staleness=0", "train.steps=2", "lora=2"]
     first, *steps = tailrace.train(*run.words, *words, "lora.targets=in_proj")
     assert max(line["logprob_gap"] for line in steps) < 1e-5 < min(line["grad_norm"] for line in steps)
-    assert "val/reward" in first and "val/reward" in steps[-1]
+    assert "val/score" in first and "val/score" in steps[-1]
 
 
 def write_image_rows(run, name, count):
@@ -69,5 +71,5 @@ def test_a_run_with_images_changes_the_tower_only_if_asked(run, family, train_vi
 )
 def test_what_a_model_cannot_do_is_refused_before_a_worker_starts(run, tiny_model, family, word, message):
     with pytest.raises(tailrace.InputError, match=message):
-        tailrace.train(*run.words, f"model.path={tiny_model(family)}", "train.workers=2", word)
+        tailrace.train(*run.words, f"model.path={tiny_model(family)}", "train.workers=2", *SHORT, word)
     assert not run.dir.exists()

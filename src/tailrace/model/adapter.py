@@ -15,7 +15,7 @@ from enum import StrEnum
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from tailrace.group import Group, Media, Segment
@@ -50,7 +50,7 @@ class Fit:
     towers: tuple[str, ...] = ()
     """The names of the modules that text does not pass through."""
     trunk: str | None = None
-    """The name of a module that the forward pass calls, and that has all the other parameters but the head's."""
+    """The name of the module that has all the other parameters but the head's. None if it cannot be sharded."""
     windows_only: bool = False
     """Whether no layer attends to a whole sequence."""
     own_cache: bool = True
@@ -81,6 +81,8 @@ class Model:
                     self._decoder.set_submodule(name, stand_in(module))
         if fit.tier is Tier.FAST:
             use_fast_layers(network, device)
+        lists = [module for name in fit.towers if towers for module in network.get_submodule(name).modules()]
+        self.tower_layers = [layer for module in lists if isinstance(module, nn.ModuleList) for layer in module]
         self.head = network.get_output_embeddings()
         self.vocabulary: int = self.head.out_features
         self.width: int = self.head.in_features

@@ -1,7 +1,7 @@
 """Choosing a model's tier, and loading it in that tier."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sized
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +20,7 @@ from tailrace.model.logits import LogitTransform
 from tailrace.model.miniature import shrink
 from tailrace.model.needs import CacheNeeds
 from tailrace.model.parity import Check
+from tailrace.model.routing import expert_blocks
 
 _fits: dict[tuple[str, bool], Fit] = {}  # the check is the same for the same configuration
 
@@ -87,6 +88,8 @@ def _trunk(network: PreTrainedModel, called: set[str], towers: list[str]) -> str
     tied = head.weight is network.get_input_embeddings().weight
     if tied and head.bias is not None:
         return None
+    if any(isinstance(block.experts, Sized) for block in expert_blocks([network])):
+        return None  # an expert that a shard's tokens pass by would have no gradient there, and the shards would differ
     apart = {id(parameter) for parameter in head.parameters()}
     names = [name for name, parameter in network.named_parameters() if id(parameter) not in apart]
     names = [name for name in names if not any(_within(name, tower) for tower in towers)]

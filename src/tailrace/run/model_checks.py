@@ -52,7 +52,10 @@ def check_policy(settings: Settings, folder: Path, fit: Fit, *, training: bool) 
     if not training:
         return
     if settings.train.shards > 1 and fit.trunk is None:
-        raise InputError("train.shards cannot divide model.path, whose head is more than its own linear layer")
+        raise InputError(
+            "train.shards cannot divide model.path: its head is more than one linear layer, or each of its experts is "
+            "a module of its own"
+        )
     for name in ("routing_replay", "router_loss_coef"):
         if getattr(algorithm, name) and fit.no_routing:
             raise InputError(f"algorithm.{name} cannot be used with model.path, because {fit.no_routing}")

@@ -19,7 +19,7 @@ def work(plan: Plan, rank: int, link: Link) -> None:
         task, needs = f"teacher {number}", (*needs, route_field(number))
         top_k = distill.top_k if distill.uses_top_k else 0
     frozen = load_frozen(plan, number)
-    link.follow_layers(frozen.model.layers)
+    link.follow_layers(frozen.model.tower_layers + frozen.model.layers)
 
     arrived: SimpleQueue[list[Row]] = SimpleQueue()
     leases = Leases(connect(plan.queue_address), task, needs, link.name)

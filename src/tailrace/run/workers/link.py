@@ -93,16 +93,20 @@ class Link:
         if self._cores != torch.get_num_threads():
             torch.set_num_threads(self._cores)
 
-    def follow_layers(self, layers: Iterable[torch.nn.Module]) -> None:
-        """A pass is long, and others may go idle or wake at any point in it. So look up at each layer, both ways."""
+    def follow_layers(self, layers: Iterable[torch.nn.Module], *, counted: bool = True) -> None:
+        """A pass is long, and others may go idle or wake at any point in it. So look up at each layer, both ways.
+
+        A layer adds to `progress` if it is `counted`. A rollout worker's is its number of tokens.
+        """
 
         def between_layers(*_: object) -> None:
-            self.progress += 1
+            self.progress += counted
+            watchdog.tick()
             self.use_granted_cores()
 
         def before(_: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
             between_layers()
-            if inputs[0].requires_grad:
+            if inputs and inputs[0].requires_grad:
                 inputs[0].register_hook(between_layers)
 
         for layer in layers:

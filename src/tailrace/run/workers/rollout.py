@@ -18,6 +18,7 @@ from tailrace.run.plan import Plan
 from tailrace.run.rows import Job, Row, connect, route, to_fields
 from tailrace.run.stages import roles
 from tailrace.run.workers import watchdog
+from tailrace.run.workers.engines import model_of
 from tailrace.run.workers.leases import Leases
 from tailrace.run.workers.link import Link
 from tailrace.run.workers.sources import open_chat, start_driver
@@ -38,6 +39,8 @@ def _generate(plan: Plan, link: Link) -> None:
     chat = open_chat(plan, settings.rollout.stop)
     driver: Driver[tuple[Row, Job]] = start_driver(plan, settings.rollout, chat, events.put)
     engine, receiver = driver.engine, Receiver(plan)
+    if model := model_of(engine):
+        link.follow_layers(model.tower_layers, counted=False)
     sync_s = sum(file.stat().st_size for file in weight_files(plan.model_folder)) / watchdog.SLOWEST_SYNC
 
     def take(swap: Event) -> None:
@@ -84,6 +87,8 @@ def _generate(plan: Plan, link: Link) -> None:
                 link.version = engine.version
             for row, job in [(row, job) for row, job in early if job.min_version <= engine.version]:
                 early.remove((row, job))
+                if job.prompt.images:
+                    link.doing("generating", "encoding images")
                 driver.add((row, job), job.prompt, job.seed)
 
         link.doing("generating", "generating")

@@ -63,7 +63,7 @@ def _serve(plan: Plan, policy: Policy, link: Link) -> None:
     plan.check_models()
     if torch.are_deterministic_algorithms_enabled():
         torch.use_deterministic_algorithms(True)  # as long as it may only warn, attention's backward pass varies
-    link.follow_layers(policy.model.layers)
+    link.follow_layers(policy.model.tower_layers + policy.model.layers)
     trainer, client = Trainer(policy, plan.settings), connect(plan.queue_address)
     publisher = comm.WeightPublisher(plan.comm_address, f"{WEIGHTS}/{policy.shards.rank}")
     peers, published = _join(plan, policy, link), False

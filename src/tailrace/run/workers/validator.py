@@ -37,7 +37,9 @@ def work(plan: Plan, rank: int, link: Link) -> None:
     link.on_stop = driver.close
     student = model_of(driver.engine) or apart
     for teacher in teachers:
-        link.follow_layers(teacher.model.layers)
+        link.follow_layers(teacher.model.tower_layers + teacher.model.layers)
+    if student:
+        link.follow_layers(student.tower_layers)
     scoring = Scoring(settings)
     # DAPO's AIME file has each problem 32 times. An environment may make different ones out of rows that look alike.
     problems = [p.row if settings.tools.environment else (*p.tokens, *p.images, repr(p.ground_truth)) for p in prompts]
