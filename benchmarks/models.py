@@ -1,6 +1,6 @@
 """Every causal language model that the installed transformers defines, against transformers itself.
 
-python benchmarks/models.py [TYPE ...] [--table docs/models.md]
+python benchmarks/models.py [TYPE ...] [--prompt-tokens N] [--table docs/models.md]
 
 Each type is built tiny and random from one generic configuration, and is loaded as a run would load it. On a group of
 three, the engine's greedy tokens and log-probabilities and the trainer's log-probabilities and gradients are compared
@@ -28,6 +28,7 @@ from tailrace.engine.plain import PlainEngine
 from tailrace.engine.sampler import Sampling
 from tailrace.errors import InputError
 from tailrace.group import Group, Prompt, Response
+from tailrace.model.adapter import Fit
 from tailrace.model.loading import build_network, network_class
 from tailrace.model.tiers import load_model
 from tailrace.run.model_checks import fetch_checked
@@ -35,12 +36,12 @@ from tailrace.trainer.parts import Part
 from tailrace.trainer.policy import Policy
 
 CPU = torch.device("cpu")
-PROMPT, NEW_TOKENS, TOLERANCE = 11, 5, 1e-3
+NEW_TOKENS, TOLERANCE = 5, 1e-3
 SETTINGS = load_settings("model.dtype=float32", "data.max_prompt_tokens=16", "rollout.max_response_tokens=16")
 LAYERS = 4
 # By pattern, for whichever of these a type's configuration has. Windows are short, so that they take effect.
 TINY = {
-    r"vocab_size.*": 128,
+    r".*vocab_size.*": 128,
     r"hidden_size|d_model|n_embd|emb_dim|embed_dim|embedding_size|word_embed_proj_dim|attention_hidden_size": 64,
     r"lru_width|out_hidden_size": 64,
     r"num_hidden_layers|n_layers?|num_layers|decoder_layers|encoder_layers|depth": LAYERS,
@@ -59,6 +60,7 @@ TINY = {
     r"sliding_window|window_size|attention_chunk_size|attention_window_size|(mamba_)?chunk_size": 6,
     r"num_kv_shared_layers": 0,
 }
+REQUIRED = ("head_dim", "num_key_value_heads", "num_experts_per_tok", "n_routed_experts")  # some have no default
 
 
 def tiny(settings: dict) -> dict:
@@ -73,7 +75,7 @@ def tiny(settings: dict) -> dict:
         elif isinstance(value, list) and len(value) == depth:  # one of each kind of layer, as far as there is room
             kinds = list(dict.fromkeys(value)) if isinstance(value[0], str) else value
             settings[key] = [size or each for each in (kinds * LAYERS)[:LAYERS]]
-        elif size is not None and type(value) is int and value > 0:
+        elif size is not None and (value > 0 if type(value) is int else key in REQUIRED):
             settings[key] = size
         elif re.fullmatch(r".*token_(id|index)", str(key)) and value is not None:
             settings[key] = {"pad": 0, "bos": 1, "eos": 2}.get(key[:3], 127)
@@ -109,10 +111,10 @@ def logprobs_of(reference: torch.nn.Module, prompt: list[int], response: list[in
     return logits[0, len(prompt) - 1 : -1].log_softmax(1)
 
 
-def errors(folder: Path, reference: torch.nn.Module, fit) -> dict[str, float]:
-    prompt = torch.randint(3, 120, (PROMPT,), generator=torch.Generator().manual_seed(0)).tolist()
+def errors(folder: Path, reference: torch.nn.Module, fit: Fit, length: int) -> dict[str, float]:
+    prompt = torch.randint(3, 120, (length,), generator=torch.Generator().manual_seed(0)).tolist()
     model = load_model(folder, torch.float32, CPU, fit)
-    engine = (Engine if model.shares_prefixes else PlainEngine)(model, kv_tokens=256)
+    engine = (Engine if model.shares_prefixes else PlainEngine)(model, kv_tokens=4 * length + 64)
     samplings = [Sampling(0.0), Sampling(), Sampling()]  # one greedy response, and two that differ from it
     requests = [Request(prompt, NEW_TOKENS + index, each, seed=str(index)) for index, each in enumerate(samplings)]
     responses = complete(engine, requests)
@@ -143,7 +145,7 @@ def errors(folder: Path, reference: torch.nn.Module, fit) -> dict[str, float]:
     }
 
 
-def survey(kind: str) -> tuple[str, str]:
+def survey(kind: str, length: int) -> tuple[str, str]:
     """Return a tier, "refused", "not built" or "WRONG", and the details."""
     with tempfile.TemporaryDirectory() as name:
         try:
@@ -157,7 +159,7 @@ def survey(kind: str) -> tuple[str, str]:
             return "refused", str(error).replace(name, "it")
         seconds = time.process_time() - began
         try:
-            found = errors(folder, reference, fit)
+            found = errors(folder, reference, fit, length)
         except Exception as error:
             return "WRONG", f"{fit.tier}, and then {type(error).__name__}: {error}"
     worst = max(found, key=lambda key: found[key] if found[key] == found[key] else torch.inf)
@@ -176,6 +178,7 @@ def write_table(page: Path, kinds: dict[str, list[str]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("types", nargs="*", default=sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
+    parser.add_argument("--prompt-tokens", type=int, default=11)
     parser.add_argument("--table", type=Path, help="a page whose table of outcomes is to be replaced")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
@@ -184,7 +187,7 @@ def main() -> None:
     warnings.simplefilter("ignore")
     kinds = defaultdict(list)
     for kind in arguments.types:
-        outcome, details = survey(kind)
+        outcome, details = survey(kind, arguments.prompt_tokens)
         kinds[outcome].append(kind)
         print(f"{kind:28} {outcome:10} {' '.join(details.split()):.230}", flush=True)
     print(f"transformers {transformers.__version__}:", ", ".join(f"{len(v)} {k}" for k, v in sorted(kinds.items())))

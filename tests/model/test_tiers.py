@@ -139,8 +139,11 @@ def test_the_miniature_of_a_large_model_has_only_its_kinds_of_layer(family, chan
         (
             {
                 "rope_parameters": {
-                    **{"rope_type": "longrope", "factor": 4.0, "original_max_position_embeddings": 512},
-                    **{"short_factor": [1.0] * 4, "long_factor": [3.0] * 4},
+                    "rope_type": "longrope",
+                    "factor": 4.0,
+                    "original_max_position_embeddings": 512,
+                    "short_factor": [1.0] * 4,
+                    "long_factor": [3.0] * 4,
                 }
             },
             512,

@@ -27,7 +27,7 @@ class LogitTransform:
     @classmethod
     @torch.no_grad()
     def measure(cls, network: PreTrainedModel) -> "LogitTransform":
-        """See what the model makes of a tiny and of a huge output. Every family has its own names for these settings."""
+        """See what the model makes of a tiny and of a huge output. Each family names these settings its own way."""
 
         def logit(value: float) -> float:
             with output_head(network).register_forward_hook(lambda _, __, output: torch.full_like(output, value)):
