@@ -8,7 +8,10 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
+import transformers
+from packaging.version import Version
 from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PROCESSOR_MAPPING, AutoConfig, AutoModelForImageTextToText, PreTrainedTokenizerFast
@@ -127,8 +130,15 @@ def _template(placeholder):
     )
 
 
+def need_idefics3():
+    if Version(transformers.__version__) < Version("5.19") and not transformers.utils.is_torchvision_available():
+        pytest.skip("this version of transformers wants torchvision for Idefics3's processor")
+
+
 def save(folder, family="idefics3", seed=0):
     """Write the files of a published checkpoint. The image token is `FIRST`."""
+    if family == "idefics3":
+        need_idefics3()
     folder = Path(folder)
     parts = {"idefics3": _idefics3, "qwen3_vl": _qwen3_vl, "qwen3_5": _qwen3_5, "gemma3": _gemma3}[family]()
     torch.manual_seed(seed)

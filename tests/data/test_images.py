@@ -1,6 +1,7 @@
 """From a row with images to the model's inputs. The reference is transformers' own processor."""
 
 import base64
+import functools
 import io
 import json
 import os
@@ -44,14 +45,15 @@ def user(*parts):
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
-    return {family: vision.save(tmp_path_factory.mktemp(family), family) for family in vision.FAMILIES}
+    return functools.cache(lambda family: vision.save(tmp_path_factory.mktemp(family), family))
 
 
 @pytest.fixture
 def load(folders, save):
     save("a.png", A), save("more/b b.jpg", B)
 
-    def load(*paths, folder=folders["qwen3_vl"], options=None, max_tokens=200, **settings):
+    def load(*paths, folder=None, options=None, max_tokens=200, **settings):
+        folder = folder or folders("qwen3_vl")
         tokenizer = load_tokenizer(folder)
         model = Vision(folder, tokenizer, options or {})
         return PromptSet(paths, tokenizer, max_tokens=max_tokens, require_answer=False, vision=model, **settings)
@@ -102,7 +104,7 @@ def test_each_form_gives_the_same_prompt(form, save, load, folders):
     suffix, row, messages = FORMS[form]
     prompt = load(save(f"rows.{suffix}", [row | {"level": 1}])).get(0)
     assert prompt.images == [part["image"] for part in messages[-1]["content"] if "image" in part]
-    assert prompt.tokens == vision.reference_inputs(folders["qwen3_vl"], messages)["input_ids"][0].tolist()
+    assert prompt.tokens == vision.reference_inputs(folders("qwen3_vl"), messages)["input_ids"][0].tolist()
     assert prompt.extra_info == {"level": 1}
     assert prompt.text == "".join(part.get("text", "") for part in messages[-1]["content"])
     json.dumps(prompt.messages)  # They hold no bytes.
@@ -121,14 +123,15 @@ def test_each_form_gives_the_same_prompt(form, save, load, folders):
 )
 def test_tokens_and_tensors_are_those_of_the_models_processor(family, options, save, load, folders):
     sizes = torch.randint(4, 80, (12, 2, 2), generator=torch.Generator().manual_seed(0)).tolist()
+    sizes += [[(1, 1), (3, 3)], [(40, 3), (1, 9)]]  # A side of 1 or 3 could be taken for the channels.
     chats = [
         user(text("say"), shown(vision.picture(0, one)), text("a"), shown(vision.picture(1, two))) for one, two in sizes
     ]
     path = save("rows.parquet", [{"prompt": chat} for chat in chats])
-    prompts, processor = load(path, folder=folders[family], options=options), Processor(folders[family], options)
+    prompts, processor = load(path, folder=folders(family), options=options), Processor(folders(family), options)
     for row, chat in enumerate(chats):
         prompt = prompts.get(row)
-        expected = vision.reference_inputs(folders[family], chat, **options)
+        expected = vision.reference_inputs(folders(family), chat, **options)
         assert_same(processor.model_inputs(prompt.tokens, prompt.images), expected)
 
 
@@ -137,7 +140,7 @@ def test_an_image_is_text_unless_the_row_has_one(save, load, folders):
     tools = [{"type": "function", "function": {"name": "a", "description": spelled}}]
     rows = [{"prompt": spelled, "tools": tools}, {"prompt": user(shown("a.png"), text(spelled))}]
     for family, tokens in (("qwen3_vl", 6), ("idefics3", 4)):
-        prompts = load(save("rows.jsonl", rows), folder=folders[family])
+        prompts = load(save("rows.jsonl", rows), folder=folders(family))
         assert max(prompts.get(0).tokens) < vision.FIRST
         assert prompts.get(1).tokens.count(vision.FIRST) == tokens
 
@@ -218,7 +221,7 @@ def test_a_model_that_cannot_take_the_images_is_refused(save, load, folders, tmp
     path = save("rows.jsonl", [{"prompt": "say a", "image": "a.png"}])
     with pytest.raises(InputError, match=r"line 1: it has images, but model.path is a llama model, which takes only"):
         load(path, folder=tiny.save(tmp_path / "llama"))
-    bare = shutil.copytree(folders["gemma3"], tmp_path / "bare", ignore=shutil.ignore_patterns("*processor*"))
+    bare = shutil.copytree(folders("gemma3"), tmp_path / "bare", ignore=shutil.ignore_patterns("*processor*"))
     with pytest.raises(InputError, match="bare has no processor for images"):
         load(path, folder=bare)
     with pytest.raises(InputError, match=r"line 1: it has 1 image.*the chat template writes <\|image_pad\|> 0 time"):
@@ -257,8 +260,8 @@ def test_a_turned_photograph_has_the_tokens_of_its_upright_size(save, load, fold
     Image.open(io.BytesIO(vision.picture(0, (32, 16)))).save(file := io.BytesIO(), "JPEG", exif=exif)
     options = {"do_image_splitting": True}
     path = save("rows.parquet", [{"prompt": "a", "image": image} for image in (file.getvalue(), B, A)])
-    prompts = load(path, folder=folders["idefics3"], options=options)
-    tall = vision.reference_inputs(folders["idefics3"], user(shown(vision.picture(0, (16, 32))), text("a")), **options)
+    prompts = load(path, folder=folders("idefics3"), options=options)
+    tall = vision.reference_inputs(folders("idefics3"), user(shown(vision.picture(0, (16, 32))), text("a")), **options)
     assert prompts.get(0).tokens == tall["input_ids"][0].tolist()
 
 
@@ -275,6 +278,7 @@ def test_whether_there_are_images_is_known_at_the_start(save, load, monkeypatch)
 
 @pytest.mark.parametrize("splitting", [False, True])
 def test_smolvlm_gets_the_ids_and_pixels_of_its_published_processor(splitting, save, load):
+    vision.need_idefics3()
     config = try_to_load_from_cache("HuggingFaceTB/SmolVLM-256M-Instruct", "preprocessor_config.json")
     if not isinstance(config, str):
         pytest.skip("SmolVLM-256M-Instruct is not in the hub's cache")
@@ -312,7 +316,7 @@ for path in sys.argv[2:]:
 
 
 def test_text_needs_no_extra_even_with_a_template_that_only_the_processor_has(save, folders, tmp_path):
-    folder = shutil.copytree(folders["idefics3"], tmp_path / "old", ignore=shutil.ignore_patterns("*.jinja"))
+    folder = shutil.copytree(folders("idefics3"), tmp_path / "old", ignore=shutil.ignore_patterns("*.jinja"))
     template = "<s> {% for m in messages %}{% for part in m.content %}{{ part.text }}{% endfor %} no {% endfor %}"
     (folder / "chat_template.json").write_text(json.dumps({"chat_template": template}))
     row = {"prompt": "say a", "answer": 1}

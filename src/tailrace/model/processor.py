@@ -42,6 +42,9 @@ class Processor:
         self.placeholder = str(self._processor.image_token)
         self.image_token_id: int = config.image_token_id
         try:
+            if size := self._options.get("size"):  # Some versions count an image's patches by this attribute alone.
+                image_processor = self._processor.image_processor
+                image_processor.size = type(image_processor.size)(**size)
             self._example_image_tokens = self._process([decode(_example_image())])["input_ids"][0].tolist()
         except Exception as error:
             cause = "data.processor_options: with these," if options else "model.path:"
@@ -105,7 +108,7 @@ class Processor:
             self._processor(
                 images=[images],
                 text=[self.placeholder * len(images)],
-                images_kwargs=self._options | options | {"input_data_format": "channels_first"},
+                images_kwargs=self._options | options,
                 add_special_tokens=False,
                 return_tensors="pt",
             )
