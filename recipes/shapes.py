@@ -1,5 +1,8 @@
 """Teach SmolVLM-256M-Instruct which colour is where, and check that it answers by looking.
 
+A picture has four circles, and the question is "What color is circle number 3?" Nothing says that they are numbered in
+reading order. The model starts near chance, and has to learn from the reward where to look.
+
 python recipes/shapes.py [KEY=VALUE]...
 """
 
@@ -17,12 +20,11 @@ from PIL import Image, ImageDraw
 import tailrace
 
 COLOURS = ("red", "green", "blue", "yellow")
-CORNERS = ("top left", "top right", "bottom left", "bottom right")
 SIDE = 512
-TRAINING_COPIES, HELD_OUT_COPIES = 6, 8  # pictures of each arrangement
+TRAINING_COPIES, HELD_OUT_COPIES = 4, 8  # pictures of each arrangement
 
 Arrangement = tuple[str, ...]
-"""The colour in each corner."""
+"""The colour in each corner, in reading order."""
 
 
 def arrangements() -> tuple[list[Arrangement], list[Arrangement]]:
@@ -54,8 +56,9 @@ def write_data(folder: Path) -> None:
         for number, arrangement in enumerate(shown):
             picture = f"pictures/{name}-{number}.png"
             draw(arrangement, rng).save(folder / picture)
-            for corner, colour in zip(CORNERS, arrangement, strict=True):
-                rows[name].append({"image": picture, "prompt": f"What color is the {corner} circle?", "answer": colour})
+            for corner, colour in enumerate(arrangement, 1):
+                question = f"What color is circle number {corner}?"
+                rows[name].append({"image": picture, "prompt": question, "answer": colour})
     rows["blanked"] = [row | {"image": "pictures/blank.png"} for row in rows["held-out"]]
     for name, own in rows.items():
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in own))

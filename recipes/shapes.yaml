@@ -6,10 +6,10 @@ data:
   processor_options:
     do_image_splitting: false  # one tile of 64 tokens, where the default makes 17
 rollout:
-  group_size: 8
+  group_size: 12
   max_response_tokens: 12
 train:
-  steps: 48
+  steps: 40
   groups_per_step: 8
   lr: 2.0e-5
   lr_schedule: linear

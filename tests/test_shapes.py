@@ -17,7 +17,7 @@ def test_the_answers_are_in_the_pictures_and_chance_is_a_quarter(tmp_path):
         for name in ("train", "held-out", "blanked")
     )
     for row in held_out:
-        middle = 128 if "left" in row["prompt"] else 384, 128 if "top" in row["prompt"] else 384
+        middle = {"1": (128, 128), "2": (384, 128), "3": (128, 384), "4": (384, 384)}[row["prompt"][-2]]
         with Image.open(tmp_path / row["image"]) as picture:
             assert picture.getpixel(middle) == ImageColor.getrgb(row["answer"])
     for rows in (train, blanked):

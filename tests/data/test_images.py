@@ -145,6 +145,13 @@ def test_an_image_is_text_unless_the_row_has_one(save, load, folders):
         assert prompts.get(1).tokens.count(vision.FIRST) == tokens
 
 
+def test_the_rows_in_the_manual_are_read(save, load):
+    save("pictures/1.png", A), save("b.jpg", B)
+    page = (Path(__file__).parents[2] / "docs/data.md").read_text()
+    prompts = load(save("rows.jsonl", page.partition("```jsonl\n")[2].partition("```")[0]))
+    assert [prompts.get(row).images for row in range(len(prompts))] == [[A], [A, B], [A], [A]]
+
+
 def test_marks_with_no_column_of_images_are_warned_of_once(save, load, caplog):
     load(save("rows.jsonl", [{"prompt": "<image> a", "picture": "a.png"}] * 2))
     assert caplog.text.count("rows.jsonl: line 1: there is no column 'images'") == 1

@@ -12,7 +12,7 @@ from tailrace.config import load_settings
 from tailrace.verl import convert
 
 ROOT = Path(__file__).parents[2]
-FAMILIES = {"Qwen3-30B-A3B": "qwen3_moe", "Qwen3": "qwen3", "SmolLM2": "llama"}
+FAMILIES = {"Qwen3-30B-A3B": "qwen3_moe", "Qwen3": "qwen3", "SmolLM2": "llama", "SmolVLM": "idefics3"}
 CALL = '<tool_call>{"name":"calculator","arguments":{"expression":"3+4"}}</tool_call>'
 WORDS, STOPS = (r"\boxed{7}", CALL), (2, 60, 61, 62, 63)
 # A random model is right, or calls a tool, by luck, which differs between CPUs. With this many responses it is sure to.

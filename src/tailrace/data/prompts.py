@@ -105,7 +105,7 @@ class PromptSet:
         if tokens is None or len(tokens) > self._max_tokens:
             return None
         asked = [message for message in example.messages if message["role"] == "user"] or example.messages
-        fields = msgspec.structs.asdict(example) | {"images": [image.data for image in images]}
+        fields: dict[str, Any] = msgspec.structs.asdict(example) | {"images": [image.data for image in images]}
         return Prompt(row, tokens, text_of(asked[-1]), **fields)
 
     def why_skipped(self, row: int) -> Literal["header", "blank", "overlong"]:
