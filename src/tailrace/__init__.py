@@ -4,7 +4,7 @@ The public interface is what this module exports, the settings, the command line
 `tailrace.queue` and `tailrace.comm`; docs/stability.md has the whole list.
 """
 
-from tailrace.api import evaluate, train
+from tailrace.api import compare, evaluate, export, train
 from tailrace.errors import InputError, RunError
 
-__all__ = ["InputError", "RunError", "evaluate", "train"]
+__all__ = ["InputError", "RunError", "compare", "evaluate", "export", "train"]

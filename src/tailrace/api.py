@@ -1,8 +1,9 @@
-"""`tailrace.train` and `tailrace.evaluate`. Their imports are late, so that `import tailrace` costs nothing."""
+"""The functions that `tailrace` exports. Their imports are late, so that `import tailrace` costs nothing."""
 
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tailrace.errors import InputError, RunError
@@ -35,8 +36,13 @@ def train(*sources: str | os.PathLike[str] | Mapping[str, Any], **settings: Any)
         return start.train(resolved, launcher)
 
 
-def evaluate(*sources: str | os.PathLike[str] | Mapping[str, Any], **settings: Any) -> dict[str, Any]:
-    """Score the responses of `model.path` on `data.val`, and return the `val/` metrics. Arguments as `train`."""
+def evaluate(
+    *sources: str | os.PathLike[str] | Mapping[str, Any], output: str | os.PathLike[str] | None = None, **settings: Any
+) -> dict[str, Any]:
+    """Score the responses of `model.path` on `data.val`, and return the `val/` metrics.
+
+    `output` is a file for the responses, a line for each prompt. The other arguments are those of `train`.
+    """
     from tailrace.config import load_settings
     from tailrace.config.conflicts import evaluation_conflicts
 
@@ -46,7 +52,33 @@ def evaluate(*sources: str | os.PathLike[str] | Mapping[str, Any], **settings: A
     with _without_secrets(resolved), _launcher(resolved) as launcher:
         from tailrace.run import evaluation
 
-        return evaluation.evaluate(resolved, launcher)
+        return evaluation.evaluate(resolved, launcher, None if output is None else Path(output).expanduser())
+
+
+def export(
+    run_dir: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    step: int | None = None,
+    best: bool = False,
+    dtype: str = "float32",
+    trust_remote_code: bool = False,
+) -> int | None:
+    """Write a step's weights to the new folder `out` as a Hugging Face model, and return the step.
+
+    By default that is the latest one that the run has saved. The run may still be going.
+    """
+    from tailrace.rundir import exporting
+
+    source, target = Path(run_dir).expanduser(), Path(out).expanduser()
+    return exporting.export(source, target, step=step, best=best, dtype=dtype, trust_remote_code=trust_remote_code)
+
+
+def compare(first: str | os.PathLike[str], second: str | os.PathLike[str]) -> dict[str, Any]:
+    """Compare two evaluations of the same prompts, each the `output` of `evaluate` or a samples/val-N.jsonl."""
+    from tailrace.rundir import comparison
+
+    return comparison.compare(Path(first).expanduser(), Path(second).expanduser())
 
 
 @contextmanager

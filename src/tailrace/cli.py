@@ -59,18 +59,50 @@ def train(words: Words = None) -> None:
 
 
 @app.command("eval", cls=WithSettings)
-def evaluate(words: Words = None) -> None:
+def evaluate(
+    words: Words = None,
+    output: Annotated[Path | None, typer.Option(help="Also write the responses, a line for each prompt.")] = None,
+) -> None:
     """Score a model on data.val, and print its name and the metrics as JSON."""
     from tailrace.config import load_settings
 
     with _exit_status():
         settings = load_settings(*words or [])
         trained = Path(settings.run_dir).expanduser() / "model"
-        is_base = Path(settings.model.path).expanduser().resolve() != trained.resolve()
+        is_base = not Path(settings.model.path).expanduser().resolve().is_relative_to(trained.parent.resolve())
         if is_base and "run_dir" in settings.model_fields_set and trained.is_dir():
             hint = f"scoring {settings.model.path}. For what that run has trained, add model.path={trained}"
             print(f"note: {printable(hint)}", file=sys.stderr)
-        print(json.dumps({"model": settings.model.path, **tailrace.evaluate(*words or [])}))
+        print(json.dumps({"model": settings.model.path, **tailrace.evaluate(*words or [], output=output)}))
+
+
+@app.command()
+def compare(
+    first: Annotated[Path, typer.Argument(metavar="FIRST", help="From eval --output, or a samples/val-N.jsonl.")],
+    second: Annotated[Path, typer.Argument(metavar="SECOND", help="Another, of the same prompts.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print it all as JSON, with every prompt.")] = False,
+) -> None:
+    """Compare two evaluations prompt by prompt: the difference, its standard error, and what only one solves."""
+    from tailrace.rundir.comparison import describe
+
+    with _exit_status():
+        found = tailrace.compare(first, second)
+        print(json.dumps(found) if as_json else printable(describe(found)))
+
+
+@app.command()
+def export(
+    run_dir: Annotated[Path, typer.Argument(metavar="RUN_DIR", help="A run, which may still be going.")],
+    out: Annotated[Path, typer.Argument(metavar="OUT", help="A new folder, or an empty one.")],
+    step: Annotated[int | None, typer.Option(min=0, help="A step that is kept; by default the latest.")] = None,
+    best: Annotated[bool, typer.Option("--best", help="The step with the best validation.")] = False,
+    dtype: Annotated[str, typer.Option(help="float32, bfloat16 or float16.")] = "float32",
+    trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="As the model setting.")] = False,
+) -> None:
+    """Write a checkpoint as a Hugging Face model."""
+    with _exit_status():
+        written = tailrace.export(run_dir, out, step=step, best=best, dtype=dtype, trust_remote_code=trust_remote_code)
+        print(printable(f"{'The model' if written is None else f'Step {written}'} is in {out}"))
 
 
 @app.command()

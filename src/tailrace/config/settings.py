@@ -73,7 +73,7 @@ class Section(BaseModel):
 
 class ModelSettings(Section):
     path: Location = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    """A Hugging Face hub name or a folder."""
+    """A Hugging Face hub name or a model's folder; or a run directory, a checkpoint or a peft adapter to go on from."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """Precision of the arithmetic; `auto` is bfloat16 where the device is fast at it. Updates are always float32."""
     trust_remote_code: bool = False
@@ -282,6 +282,8 @@ class TrainSettings(Section):
     """Steps between checkpoints; 0 saves only when the run ends, stops or fails."""
     keep_checkpoints: Count = 2
     """How many of the newest checkpoints stay on disk."""
+    keep_best: bool = False
+    """Keep the weights with the best validation, for `tailrace export --best`."""
     eval_every: Whole = 50
     """Steps between validations; 0 validates only at the start and the end."""
     log_groups: Whole = 16
@@ -295,7 +297,7 @@ class TrainSettings(Section):
 
 class DistillSettings(Section):
     teacher: Location | Annotated[dict[str, Location], Field(min_length=1)] | None = None
-    """A hub name or a folder, or a mapping from each `data_source` to one."""
+    """Whatever `model.path` takes, or a mapping from each `data_source` to one."""
     workers: Count = 1
     """Processes for each teacher."""
     loss: Literal["reverse_kl", "forward_kl", "jsd", "k1", "k2", "k3", "abs"] = "reverse_kl"

@@ -38,11 +38,12 @@ def write_model(
     source: Path,
     target: Path,
     template_options: Mapping[str, Any],
+    dtype: torch.dtype = torch.float32,
 ) -> None:
-    """Writes the parameters in float32, asking for each value once and in order, and then the rest of `source`."""
-    write_weights(shapes, value, source, target)
+    """Writes the parameters in `dtype`, asking for each value once and in order, and then the rest of `source`."""
+    write_weights(shapes, value, source, target, dtype)
     _carry_files(source, target)
-    _describe_weights(source, target)
+    _describe_weights(source, target, str(dtype).removeprefix("torch."))
     tokenizer = load_tokenizer(source)
     if template := template_options.get("chat_template"):
         _set_chat_template(target, tokenizer, template)
@@ -58,11 +59,11 @@ def _carry_files(source: Path, target: Path) -> None:
             shutil.copyfile(file, carried)
 
 
-def _describe_weights(source: Path, target: Path) -> None:
+def _describe_weights(source: Path, target: Path, dtype: str) -> None:
     config, written = read_config(source), _read(source / "config.json")
     untie = Reader(source).has_own_head()  # the source has a head of its own, and says otherwise
-    _describe_part(config, written, untie)
-    written |= {"dtype": "float32", "torch_dtype": "float32"}
+    _describe_part(config, written, untie, dtype)
+    written |= {"dtype": dtype, "torch_dtype": dtype}
     text = config.get_text_config(decoder=True)
     of_text = written if text is config else written.get("text_config") or {}
     if "rope_parameters" in of_text:
@@ -73,16 +74,16 @@ def _describe_weights(source: Path, target: Path) -> None:
     _write(target / "config.json", written)
 
 
-def _describe_part(config: PretrainedConfig, written: dict[str, Any], untie: bool) -> None:
+def _describe_part(config: PretrainedConfig, written: dict[str, Any], untie: bool, dtype: str) -> None:
     """Edit `written`, and what is nested in it for a multimodal model's decoder and towers."""
     written.pop("quantization_config", None)
-    written |= {key: "float32" for key in ("dtype", "torch_dtype") if key in written}
+    written |= {key: dtype for key in ("dtype", "torch_dtype") if key in written}
     if untie and getattr(config, "tie_word_embeddings", False):
         written["tie_word_embeddings"] = False
     for name in config.sub_configs:
         part = getattr(config, name, None)
         if isinstance(part, PretrainedConfig) and isinstance(written.get(name), dict):
-            _describe_part(part, written[name], untie)
+            _describe_part(part, written[name], untie, dtype)
 
 
 def _rope_for_transformers_4(config: PretrainedConfig, written: Mapping[str, Any]) -> dict[str, Any]:

@@ -22,7 +22,7 @@ def add_adapters(model: PreTrainedModel, settings: LoraSettings, seed: int = 0) 
     """In place, and freezes the rest. Returns peft's wrapper, which can switch the adapters off."""
     import peft
 
-    targets = _targets(model, settings)
+    targets = target_layers(model, settings)
     config = peft.LoraConfig(task_type="CAUSAL_LM", r=settings.rank, lora_alpha=settings.alpha, target_modules=targets)
     with torch.random.fork_rng(devices=[]):
         wrapper = peft.get_peft_model(model, config, autocast_adapter_dtype=False).eval()
@@ -43,7 +43,7 @@ def first_value(name: str, shape: torch.Size, seed: int) -> Tensor:
 def check_adapters(model: PreTrainedModel, settings: LoraSettings) -> None:
     """Quick: it does not import peft."""
     require("lora", "peft", "lora.rank")
-    _targets(model, settings)
+    target_layers(model, settings)
 
 
 def is_adapter(name: str) -> bool:
@@ -55,7 +55,9 @@ def own_name(name: str) -> str:
     return name.replace(".base_layer.", ".")
 
 
-def save_adapters(adapters: Mapping[str, Tensor], settings: LoraSettings, base: str, target: Path) -> None:
+def save_adapters(
+    adapters: Mapping[str, Tensor], settings: LoraSettings, base: str, target: Path, revision: str | None = None
+) -> None:
     """Writes peft's format, with only keys that its older versions know. `base` is the model's name or folder."""
     folder = Path(base).expanduser()
     config = {
@@ -69,6 +71,8 @@ def save_adapters(adapters: Mapping[str, Tensor], settings: LoraSettings, base: 
         "bias": "none",
         "target_modules": sorted({name.partition(".lora_")[0] for name in adapters}),
     }
+    if revision:
+        config["revision"] = revision
     target.mkdir(exist_ok=True)
     (target / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n")
     state = {f"base_model.model.{name.replace('.default.', '.')}": tensor for name, tensor in adapters.items()}
@@ -83,11 +87,11 @@ def merge(name: str, weight: Tensor, adapters: Mapping[str, Tensor], settings: L
 
 def adapter_size(model: PreTrainedModel, settings: LoraSettings) -> int:
     """Count the adapters' parameters."""
-    shapes = [model.get_parameter(f"{path}.weight").shape for path in _targets(model, settings)]
+    shapes = [model.get_parameter(f"{path}.weight").shape for path in target_layers(model, settings)]
     return settings.rank * sum(map(sum, shapes))
 
 
-def _targets(model: PreTrainedModel, settings: LoraSettings) -> list[str]:
+def target_layers(model: PreTrainedModel, settings: LoraSettings) -> list[str]:
     """Whole paths, in the decoder. Given a bare name or a pattern, peft would also take the experts of a mixture."""
     head = model.get_output_embeddings()
     modules = anatomy.decoder(model).named_modules(prefix=anatomy.decoder_name(model))

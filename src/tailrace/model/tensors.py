@@ -18,7 +18,7 @@ from tailrace.model.conversion import Conversion
 from tailrace.model.definition import meta_network
 from tailrace.model.stored import INDEX, WEIGHTS, StoredTensors
 
-_DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16"}
+_DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 _UNQUANTISED = ("F64", "F32", "F16", "BF16")
 
 _Entry = tuple[str, Tensor]
@@ -128,8 +128,14 @@ def write_tensors(file: Path, like: Mapping[str, Tensor], value: Callable[[str],
         writer.write(name, value(name))
 
 
-def write_weights(shapes: Mapping[str, torch.Size], value: Callable[[str], Tensor], source: Path, target: Path) -> None:
-    """Writes the parameters in float32, with the keys and the files of `source`, asking for each once and in order.
+def write_weights(
+    shapes: Mapping[str, torch.Size],
+    value: Callable[[str], Tensor],
+    source: Path,
+    target: Path,
+    dtype: torch.dtype = torch.float32,
+) -> None:
+    """Writes the parameters in `dtype`, with the keys and the files of `source`, asking for each once and in order.
 
     Whatever else `source` holds is copied as it is, or dequantised if it is quantised.
     """
@@ -139,7 +145,9 @@ def write_weights(shapes: Mapping[str, torch.Size], value: Callable[[str], Tenso
     trained = {key for names in copies.values() for name in names for key in conversion.bundles[name].patterns}
     entries: dict[Path, dict[str, _Entry]] = defaultdict(dict)
     for key, file in stored.files.items():
-        if key in trained or stored.dtypes[key] == "F32":
+        if key in trained:
+            entries[file][key] = _DTYPES[dtype], torch.empty(stored.shapes[key], dtype=dtype, device="meta")
+        elif stored.dtypes[key] == "F32":
             entries[file][key] = "F32", torch.empty(stored.shapes[key], dtype=torch.float32, device="meta")
         else:
             entries[file][key] = stored.dtypes[key], stored.read(key).to("meta")

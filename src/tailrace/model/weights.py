@@ -25,9 +25,7 @@ def prepare_swap(model: nn.Module, changes: MutableMapping[str, Change]) -> Call
     while changes:
         name, change = changes.popitem()
         if name in parameters:
-            ready.append(
-                (parameters[name].detach(), change if callable(change) else change.to(parameters[name].device))
-            )
+            ready.append((parameters[name].detach(), change if callable(change) else change.to(parameters[name])))
 
     def swap() -> None:
         while ready:

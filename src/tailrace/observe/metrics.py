@@ -6,11 +6,12 @@ from math import comb
 from statistics import fmean, pstdev
 
 from tailrace.group import Episode, Group, Response
+from tailrace.observe.uncertainty import standard_error
 
 Metrics = dict[str, int | float | None]
 
 _STEP_NAMES = ("mean", "std", "errors", "timeouts")
-_VALIDATION_NAMES = ("prompts", "missing", "truncated", "kl")
+_VALIDATION_NAMES = ("prompts", "missing", "truncated", "kl", "stderr")
 
 
 def step_metrics(step: int, groups: Sequence[Group]) -> Metrics:
@@ -50,6 +51,8 @@ def validation_metrics(groups: Sequence[Group], *, rewarded: bool = True, proble
     for group in groups:
         by_source[group.prompt.data_source] += [floor if a.reward is None else a.reward for a in group.responses]
     metrics["val/score"] = fmean(reward for rewards in by_source.values() for reward in rewards)
+    scores = [fmean(floor if a.reward is None else a.reward for a in group.responses) for group in groups]
+    metrics["val/stderr"] = standard_error(scores, problems)
     if len(by_source) > 1:
         metrics |= {f"val/{source}/score": fmean(rewards) for source, rewards in by_source.items()}
     if problems:

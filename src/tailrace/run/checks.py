@@ -14,10 +14,12 @@ from tailrace.model.adapter import Fit
 from tailrace.model.files import load_tokenizer, on_hub, stop_tokens
 from tailrace.observe.loggers import check_loggers
 from tailrace.rewards import check_reward
+from tailrace.run.chaining import Start
 from tailrace.run.model_checks import check_images, check_policy, fetch_checked
-from tailrace.run.model_stamp import ModelStamp, samples
+from tailrace.run.model_stamp import ModelStamp
 from tailrace.run.plan import Plan
 from tailrace.run.prompts import choose_validation_prompts, open_prompts, open_template
+from tailrace.rundir.identity import identify_model
 from tailrace.system.child import setting_up
 from tailrace.tools import ToolPool
 from tailrace.usercode.reading import Code, read_code
@@ -25,7 +27,7 @@ from tailrace.usercode.reading import Code, read_code
 log = logging.getLogger(__name__)
 
 
-def check_input(settings: Settings, *, training: bool) -> tuple[Plan, PromptSet]:
+def check_input(settings: Settings, start: Start | None = None, *, training: bool) -> tuple[Plan, PromptSet]:
     """Returns the prompts to train on, or else to validate on."""
     if training and "runtime_resources/working_dir_files" in str(Path(settings.run_dir).expanduser().absolute()):
         raise InputError(
@@ -34,11 +36,12 @@ def check_input(settings: Settings, *, training: bool) -> tuple[Plan, PromptSet]
         )
     if training:
         check_loggers(settings.log)
-    folder, fit = fetch_checked(settings, settings.model.path)
+    start = start or Start.as_given(settings)
+    folder, fit = fetch_checked(settings, start.model, start.revision)
     tokenizer = load_tokenizer(folder)
     stops = stop_tokens(folder, tokenizer, settings.data.template_options)
     check_policy(settings, folder, fit, training=training)
-    fetched = {path: _fetch_teacher(path, settings, tokenizer, stops) for path in settings.distill.teachers}
+    fetched = {name: _fetch_teacher(path, settings, tokenizer, stops) for name, path in start.teachers.items()}
     teachers = tuple(place for place, _ in fetched.values())
     code, fingerprints = read_code(_code_settings(settings))
     with setting_up(code.install):
@@ -65,13 +68,15 @@ def check_input(settings: Settings, *, training: bool) -> tuple[Plan, PromptSet]
     if teachers:
         of_teachers = " ".join(stamp.fingerprint for stamp in stamps[1:])
         fingerprints["distill.teacher"] = hashlib.sha256(of_teachers.encode()).hexdigest()
-    models = list(zip([settings.model.path, *settings.distill.teachers], stamps, strict=True))
+    models = list(zip([start.model, *start.teachers.values()], stamps, strict=True))
     plan = Plan(
         settings,
         folder,
         teachers,
         schemas,
         fits={settings.model.path: fit} | {path: own for path, (_, own) in fetched.items()},
+        model_name=start.model,
+        adapter=start.adapter,
         has_images=has_images,
         hub_models={name: [file.name for file in stamp.folder.iterdir()] for name, stamp in models if on_hub(name)},
         model_stamps=tuple(stamp for name, stamp in models if not on_hub(name)),
@@ -134,12 +139,8 @@ def _load_tools(settings: Settings, tokenizer: Any, stops: frozenset[int]) -> tu
 
 def identify(settings: Settings, model: Path, prompts: PromptSet) -> dict[str, str]:
     """By setting, what may not change when a run resumes."""
-    weights = hashlib.sha256()
-    for path in sorted([*model.glob("model*.safetensors"), *model.glob("config.json"), *model.glob("tokenizer.json")]):
-        for sample in samples(path):
-            weights.update(sample)
     return {
-        "model.path": weights.hexdigest(),
+        "model.path": identify_model(model),
         "data.train": f"{len(prompts)} rows: {prompts.fingerprint}",
         "data.shuffle or seed": str(settings.seed if settings.data.shuffle else None),
         "lora": f"{lora.rank} {lora.alpha} {sorted(set(lora.targets))}" if (lora := settings.lora).rank else "",

@@ -22,7 +22,7 @@ from tailrace.model.tiers import check_context, choose_tier
 log = logging.getLogger(__name__)
 
 
-def fetch_checked(settings: Settings, path: str) -> tuple[Path, Fit]:
+def fetch_checked(settings: Settings, path: str, revision: str | None = None) -> tuple[Path, Fit]:
     """Return a model's folder and its tier. Its weights are downloaded only if it has one."""
     fits = []
 
@@ -32,7 +32,7 @@ def fetch_checked(settings: Settings, path: str) -> tuple[Path, Fit]:
             check_context(config, context_tokens(settings))
             fits.append(choose_tier(config, bfloat16=settings.model.dtype != "float32"))
 
-    folder = fetch_model(path, trust_remote_code=settings.model.trust_remote_code, accept=accept)
+    folder = fetch_model(path, revision, trust_remote_code=settings.model.trust_remote_code, accept=accept)
     return folder, fits[0]
 
 

@@ -2,14 +2,13 @@
 
 import hashlib
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from tailrace.errors import InputError
+from tailrace.rundir.identity import SAMPLE_BYTES, SAMPLES, samples
 
-_SAMPLES, _SAMPLE_BYTES = 1024, 1 << 14
 _FILES = (
     "model*.safetensors",
     "model.safetensors.index.json",
@@ -76,16 +75,7 @@ class ModelStamp:
             return False
         # The samples of a large file can miss a change, so there any writing counts as one.
         written = now.modified_ns != status.modified_ns and now.modified_ns > self.taken_ns
-        return (written and now.size > _SAMPLES * _SAMPLE_BYTES) or _digest(self.folder / name) != digest
-
-
-def samples(path: Path) -> Iterator[bytes]:
-    """Yields evenly spaced parts of a file, 16 MiB in all, or the whole of a smaller one."""
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        for place in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
-            file.seek(place)
-            yield file.read(_SAMPLE_BYTES)
+        return (written and now.size > SAMPLES * SAMPLE_BYTES) or _digest(self.folder / name) != digest
 
 
 def _names(folder: Path) -> list[str]:

@@ -69,8 +69,9 @@ def _has_steps_left(settings: Settings, prompts: PromptSet, manifest: Manifest) 
 
 
 def _is_complete(settings: Settings, directory: RunDirectory, manifest: Manifest) -> bool:
-    lines = directory.metrics()
-    validated = {line["step"] for line in lines if "val/score" in line}
+    lines, validated = directory.metrics(), directory.validated_steps()
+    if directory.checkpoints.unvalidated_steps() and settings.train.keep_best:
+        return False  # a kill came before they could be kept as the best
     owed = {0, manifest.step, *manifest.unvalidated} - validated if settings.data.val else set()
     exports = [directory.model, directory.adapter] if settings.lora.rank else [directory.model]
     exported = all(folder.holds(directory.checkpoints.digest(manifest.step)) for folder in exports)

@@ -23,6 +23,10 @@ class Plan:
     tool_schemas: tuple[dict[str, Any], ...] = ()
     fits: dict[str, Fit] = field(default_factory=dict)
     """What the parity check has found for each model, by its name in the settings."""
+    model_name: str = ""
+    """The name on the hub, or the path, of what is in `model_folder`. `model.path` may name a run or an adapter."""
+    adapter: Path | None = None
+    """The folder of the adapters that the run begins with, unless it begins with new ones."""
     has_images: bool = False
     """Whether any prompt may have one."""
     hub_models: dict[str, list[str]] = field(default_factory=dict)

@@ -47,6 +47,7 @@ class Saver:
         )
         yield from self._patiently(partial(self._write_checkpoint, manifest))
         self._directory.note_saved()
+        self._directory.keep_best(self._plan.settings)  # an older checkpoint may have gone, and with it its best step
         if self._directory.model.has_weights():
             yield from self.export()
 

@@ -20,6 +20,8 @@ def check_space(plan: Plan, directory: RunDirectory, step: int, last_step: int) 
     trained = adapter_size(model, settings.lora) if settings.lora.rank else whole
     checkpoint, export = 3 * _FLOAT32 * trained, _FLOAT32 * whole  # a checkpoint also has AdamW's two moments
     for_validation = _BFLOAT16 * trained if settings.data.val else 0
+    if settings.data.val and train.keep_best:
+        for_validation = _FLOAT32 * trained
 
     every = train.checkpoint_every
     to_save = 1 + ((last_step - 1) // every - step // every if every else 0)

@@ -21,6 +21,7 @@ from tailrace.observe.timeline import Timeline
 from tailrace.queue import Server
 from tailrace.queue.serving import allow_many_connections
 from tailrace.run.balance import Balance
+from tailrace.run.chaining import Start, check_not_own, is_chained, start_training
 from tailrace.run.checks import check_input, identify
 from tailrace.run.fleet.launcher import Launcher
 from tailrace.run.fleet.monitor import WorkerMonitor
@@ -51,18 +52,31 @@ _STORAGE_TIMEOUT_S = 0.5  # how long silent storage holds up one call of the sup
 
 
 def train(settings: Settings, launcher: Launcher) -> list[Metrics]:
-    plan, prompts = check_input(settings, training=True)
-    pyarrow.default_memory_pool().release_unused()
-    release_freed_memory()
-    allow_many_connections()
-    identity = identify(settings, plan.model_folder, prompts)
-    reconciler = Reconciler(settings, Placement(settings, launcher))
-    launcher.reserve(reconciler.arrange([]))
-    shared_cores = settings.launcher == "local" and launcher.kind == CPU
+    directory = RunDirectory(settings.run_dir, min(PATIENCE_S, settings.stall_timeout_s))
     with ExitStack() as stack:
+        start = Start.as_given(settings)
+        with ExitStack() as if_refused:
+            if chained := is_chained(settings):  # the checks need the run's own copy of such a model
+                check_not_own(settings)
+                stack.enter_context(directory)
+                if_refused.callback(directory.remove_if_new)
+                start = start_training(settings, directory)
+                settings = start.settings
+            plan, prompts = check_input(settings, start, training=True)
+            if_refused.pop_all()
+        pyarrow.default_memory_pool().release_unused()
+        release_freed_memory()
+        allow_many_connections()
+        identity = identify(settings, plan.model_folder, prompts)
+        if start.adapter:
+            identity["lora"] += " continued"
+        reconciler = Reconciler(settings, Placement(settings, launcher))
+        launcher.reserve(reconciler.arrange([]))
+        shared_cores = settings.launcher == "local" and launcher.kind == CPU
         view = stack.enter_context(TerminalView())
         view.setFormatter(_Scrubbing(settings))
-        directory = stack.enter_context(RunDirectory(settings.run_dir, min(PATIENCE_S, settings.stall_timeout_s)))
+        if not chained:
+            stack.enter_context(directory)
         # The supervisor reports the death of storage, with its cause. The queue would also report its dismissal.
         (queue_log := logging.getLogger(Server.__module__)).addFilter(silence := lambda _: False)
         stack.callback(queue_log.removeFilter, silence)
@@ -73,6 +87,9 @@ def train(settings: Settings, launcher: Launcher) -> list[Metrics]:
         if origin.steps_left:
             directory.checkpoints.drop_unfinished()  # what a kill has left takes room too
             check_space(plan, directory, origin.step, origin.last_step)
+        directory.write_lineage(start.as_lineage(plan.model_folder, plan.teachers))
+        for note in start.notes():
+            view.say(note)
         for name, fit in plan.fits.items():
             view.say(f"{name} runs in {fit}.")
         directory.describe(About(FORMAT, shared_cores, saved=origin.step > 0))
@@ -163,7 +180,7 @@ class _Launch:
             pipeline,
             store,
             trainers,
-            Validation(bool(settings.data.val), manifest.unvalidated, self.directory, self.view),
+            Validation(settings, manifest.unvalidated, self.directory, self.view),
             Saver(self.plan, manifest, self.directory, pipeline, trainers),
             Recorder(settings, origin.changes, self.directory, self.view, meter, balance),
             monitor,

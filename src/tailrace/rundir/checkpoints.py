@@ -3,7 +3,7 @@
 import logging
 import re
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
@@ -15,13 +15,13 @@ from safetensors import safe_open
 
 from tailrace.data import Position
 from tailrace.errors import InputError
-from tailrace.system.disk import Damaged, checksum, creating, reading, replace_file, require_format
+from tailrace.system.disk import Damaged, checksum, creating, make_durable, reading, replace_file, require_format
 
 log = logging.getLogger(__name__)
 
 FORMAT = 1
 
-_MANIFEST, _SETTINGS = "manifest.json", "config.yaml"
+MANIFEST, SETTINGS = "manifest.json", "config.yaml"
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
@@ -85,15 +85,32 @@ class Checkpoints:
 
     def settings_file(self, step: int) -> Path:
         """The settings with which that step was taken. Release 0.1.0 did not write it."""
-        return self.folder(step) / _SETTINGS
+        return self.folder(step) / SETTINGS
 
     def unvalidated(self, version: int) -> Path:
         """Beside the checkpoints and not in one, since a validation may outlast several."""
         return self._root / f"unvalidated-{version:06d}.safetensors"
 
     def digest(self, step: int) -> str:
-        """Identifies the checkpoint's tensors."""
-        return _own_checksum(self._manifest(step).checksums)
+        return digest_of(self._manifest(step))
+
+    def best(self, version: int) -> Path:
+        """What `unvalidated(version)` becomes under `train.keep_best`, if it does better than the versions before."""
+        return self._root / f"best-{version:06d}.safetensors"
+
+    def best_steps(self) -> list[int]:
+        return self._versions("best")
+
+    def unvalidated_steps(self) -> list[int]:
+        return self._versions("unvalidated")
+
+    def keep_as_best(self, versions: Collection[int]) -> None:
+        """Keep the weights of just these. Each is a best one already, or has only now been validated."""
+        for version in set(versions) - set(self.best_steps()):
+            self.unvalidated(version).replace(self.best(version))
+            make_durable(self._root)
+        for version in set(self.best_steps()) - set(versions):
+            self.best(version).unlink(missing_ok=True)
 
     def latest(self) -> Manifest | None:
         """The newest that is whole. Damaged ones after it are reported, and renamed so that they are not used again."""
@@ -126,7 +143,7 @@ class Checkpoints:
         with creating(self.folder(manifest.step)) as folder:
             draft = Draft(folder, {})
             yield draft
-            replace_file(folder / _SETTINGS, settings_yaml.encode(), private=True)
+            replace_file(folder / SETTINGS, settings_yaml.encode(), private=True)
             _write_manifest(msgspec.structs.replace(manifest, checksums=draft.checksums), folder)
         for step in self.steps()[:-keep]:
             self._remove(step)
@@ -163,6 +180,10 @@ class Checkpoints:
         for folder in self._named(r"(step-\d{6,}|keeping)\.partial"):
             shutil.rmtree(folder, ignore_errors=True)
 
+    def _versions(self, kind: str) -> list[int]:
+        files = self._named(rf"{kind}-(\d{{6}}|[1-9]\d{{6,}})\.safetensors")
+        return sorted(int(file.stem.removeprefix(f"{kind}-")) for file in files)
+
     def _named(self, pattern: str) -> list[Path]:
         return [path for path in self._root.glob("*") if re.fullmatch(pattern, path.name)]
 
@@ -173,7 +194,7 @@ class Checkpoints:
             folder.unlink()
             return
         try:
-            ours = {*self._manifest(step).checksums, _MANIFEST, _SETTINGS, "manifest.partial"}
+            ours = {*self._manifest(step).checksums, MANIFEST, SETTINGS, "manifest.partial"}
         except Damaged:
             folder.rename(self._beside(step, "damaged"))
             return
@@ -190,12 +211,7 @@ class Checkpoints:
         return next(name for name in names if not name.exists())
 
     def _manifest(self, step: int) -> Manifest:
-        with reading(file := self.folder(step) / _MANIFEST):
-            require_format(file, FORMAT)
-            fields = msgspec.json.decode(file.read_bytes())
-            if fields.pop("checksum", None) != _own_checksum(fields):
-                raise OSError("its checksum is wrong")
-            return msgspec.convert(fields, Manifest)
+        return read_manifest(self.folder(step))
 
     def _verified(self, step: int) -> Manifest:
         manifest = self._manifest(step)
@@ -210,6 +226,20 @@ class Checkpoints:
         return manifest
 
 
+def read_manifest(folder: Path) -> Manifest:
+    with reading(file := folder / MANIFEST):
+        require_format(file, FORMAT)
+        fields = msgspec.json.decode(file.read_bytes())
+        if fields.pop("checksum", None) != _own_checksum(fields):
+            raise OSError("its checksum is wrong")
+        return msgspec.convert(fields, Manifest)
+
+
+def digest_of(manifest: Manifest) -> str:
+    """Identifies the checkpoint's tensors."""
+    return _own_checksum(manifest.checksums)
+
+
 def _write_manifest(manifest: Manifest, folder: Path) -> None:
     fields = msgspec.to_builtins(manifest)
-    replace_file(folder / _MANIFEST, msgspec.json.encode(fields | {"checksum": _own_checksum(fields)}))
+    replace_file(folder / MANIFEST, msgspec.json.encode(fields | {"checksum": _own_checksum(fields)}))

@@ -3,6 +3,7 @@
 import logging
 import re
 import secrets
+import shutil
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -19,6 +20,8 @@ from tailrace.errors import InputError
 from tailrace.observe.loggers import Loggers
 from tailrace.observe.metrics import Metrics
 from tailrace.observe.timeline import Change, Timeline
+from tailrace.rundir import lineage
+from tailrace.rundir.best import best_metric, is_validated, ranked_steps, steps_to_keep
 from tailrace.rundir.checkpoints import Checkpoints, Manifest
 from tailrace.rundir.control import Control
 from tailrace.rundir.export import ExportFolder
@@ -44,7 +47,7 @@ FORMAT = 1
 _OURS = (
     *("config.yaml", "settings.json", "changes.jsonl", "metrics.jsonl", "ledger.jsonl", "timeline.jsonl", "samples"),
     *("checkpoints", "model", "model.partial", "model.replaced", "adapter", "adapter.partial", "adapter.replaced"),
-    *("workers.json", "status.json", "scale.json"),
+    *("workers.json", "status.json", "scale.json", lineage.START, lineage.FILE),
 )
 _SAMPLES_FILE = re.compile(r"(?:step|val)-(\d{6,})\.(?:jsonl|partial)")
 _lines = msgspec.json.Encoder().encode_lines
@@ -65,6 +68,7 @@ class RunDirectory:
         self.path = Path(path).expanduser().absolute()
         self.checkpoints = Checkpoints(self.path / "checkpoints")
         self.model, self.adapter = ExportFolder(self.path / "model"), ExportFolder(self.path / "adapter")
+        self.start = self.path / lineage.START
         self._metrics, self._ledger = self.path / "metrics.jsonl", self.path / "ledger.jsonl"
         self.samples, self.settings_file = self.path / "samples", self.path / "config.yaml"
         self._marker, self.timeline_file = self.path / "run.json", self.path / "timeline.jsonl"
@@ -72,7 +76,7 @@ class RunDirectory:
         self.control, self.loggers = Control(self.path), Loggers()
         self.patience = Patience(self.path, patience_s)
         self._unwritten: dict[Path, bytes] = defaultdict(bytes)  # lines that a failing disk has refused
-        self._lock = self.control.lock()
+        self._lock, self._is_new = self.control.lock(), False
         self.mark = self.path / f".mark-{secrets.token_hex(8)}"
 
     def __enter__(self) -> Self:
@@ -81,6 +85,7 @@ class RunDirectory:
         elif taken := [name for name in _OURS if (self.path / name).exists()]:
             raise InputError(f"run_dir: {self.path} is not a run directory, and a run would overwrite its {taken[0]}")
         try:
+            self._is_new = not self.path.exists()
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock.acquire(timeout=1)  # `tailrace status` takes it for an instant
             if not self._marker.exists():
@@ -99,6 +104,19 @@ class RunDirectory:
     def __exit__(self, *_: object) -> None:
         self._tidy()
         self._lock.release()
+
+    def remove_if_new(self) -> None:
+        """For a run that is refused after it has made the directory, and before it has begun."""
+        if self._is_new:
+            shutil.rmtree(self.start, ignore_errors=True)
+            with suppress(OSError):
+                for file in (self.mark, self._marker, Path(self._lock.lock_file)):
+                    file.unlink(missing_ok=True)
+                self.path.rmdir()
+
+    def owns(self, path: Path) -> bool:
+        """Tell whether the path is, or is inside, something that a run writes here."""
+        return any(path.resolve().is_relative_to((self.path / name).resolve()) for name in _OURS)
 
     def about(self) -> About:
         with reading(self._marker, "Choose another run_dir."):
@@ -167,6 +185,20 @@ class RunDirectory:
             self._append(self._setting_changes, changes)
         self._replace(self.settings_file, dump_settings(settings).encode(), private=True)
         self._replace(self._public_settings, msgspec.json.format(msgspec.json.encode(public_settings(settings))))
+
+    def write_lineage(self, sources: lineage.Lineage) -> None:
+        self._replace(self.path / lineage.FILE, msgspec.json.format(msgspec.json.encode(sources)))
+
+    def validated_steps(self) -> set[int]:
+        return {int(line["step"] or 0) for line in self.metrics() if is_validated(line)}
+
+    def keep_best(self, settings: Settings) -> None:
+        """Keep the weights that the logs show to be the best, and drop those that can never be the best again."""
+        checkpoints = self.checkpoints
+        at_hand = checkpoints.best_steps() + (checkpoints.unvalidated_steps() if settings.train.keep_best else [])
+        if at_hand:
+            ranked = ranked_steps(self.metrics(), self.setting_changes(), best_metric(settings))
+            self.patience.write(partial(checkpoints.keep_as_best, steps_to_keep(ranked, at_hand, checkpoints.steps())))
 
     def metrics(self) -> list[Metrics]:
         return [line for line in read_lines(self._metrics, Metrics) if "step" in line]

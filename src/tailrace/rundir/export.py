@@ -48,7 +48,7 @@ class ExportFolder:
 
     def holds(self, checkpoint: str) -> bool:
         """Whether it has that checkpoint's weights, and all the files that go with them."""
-        record = _read_record(self._folder)
+        record = read_record(self._folder)
         if record is None or record.checkpoint != checkpoint:
             return False
         return all((self._folder / name).exists() for name in record.checksums)
@@ -65,11 +65,7 @@ class ExportFolder:
 
     def install(self, step: int, checkpoint: str, written: Mapping[Path, str]) -> None:
         """`written` has the checksums of the draft's files, and perhaps of others."""
-        own = {file: value for file, value in written.items() if file.is_relative_to(self._draft)}
-        checksums = {str(file.relative_to(self._draft)): value for file, value in own.items() if file.name != RECORD}
-        record = msgspec.json.encode(Record(FORMAT, step, checkpoint, checksums))
-        replace_file(self._draft / RECORD, msgspec.json.format(record))
-        make_durable(self._draft)
+        write_record(self._draft, step, checkpoint, written)
         if not self._folder.exists():
             self._draft.rename(self._folder)
         else:
@@ -86,7 +82,7 @@ class ExportFolder:
         if self._replaced.exists() and not self._folder.exists():
             self._replaced.rename(self._folder)
         if self._replaced.exists():
-            self._clear(self._replaced, _read_record(self._replaced))
+            self._clear(self._replaced, read_record(self._replaced))
             (self._replaced / RECORD).unlink(missing_ok=True)
             self._replaced.rmdir()
         shutil.rmtree(self._draft, ignore_errors=True)
@@ -129,7 +125,14 @@ def _move(entry: Path, target: Path, *, outdated: bool = False) -> None:
     entry.rename(target)
 
 
-def _read_record(folder: Path) -> Record | None:
+def write_record(folder: Path, step: int, checkpoint: str, written: Mapping[Path, str]) -> None:
+    own = {file: value for file, value in written.items() if file.is_relative_to(folder)}
+    checksums = {str(file.relative_to(folder)): value for file, value in own.items() if file.name != RECORD}
+    replace_file(folder / RECORD, msgspec.json.format(msgspec.json.encode(Record(FORMAT, step, checkpoint, checksums))))
+    make_durable(folder)
+
+
+def read_record(folder: Path) -> Record | None:
     with suppress(Damaged), reading(file := folder / RECORD):
         require_format(file, FORMAT)
         return msgspec.json.decode(file.read_bytes(), type=Record)

@@ -1,7 +1,8 @@
 """The model that is trained: with its adapters or a value head if it has them, and its optimiser."""
 
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -36,6 +37,7 @@ class Policy:
         self.model, self._dtype, self._settings = model, dtype, settings
         network, algorithm = model.network, settings.algorithm
         self._adapters = lora.add_adapters(network, settings.lora, settings.seed) if settings.lora.rank else None
+        self._first_adapters: dict[str, Tensor] = {}  # of those that are continued, this shard's rows
         self._shapes = {name: parameter.shape for name, parameter in network.named_parameters()}
         self._published = [name for name, parameter in network.named_parameters() if parameter.requires_grad]
         if algorithm.routing_replay or algorithm.router_loss_coef:
@@ -96,10 +98,38 @@ class Policy:
             if "value" in names:
                 found["value"] = self.values(hidden)
         if "reference" in names:
-            assert self._adapters is not None
-            with self._adapters.disable_adapter():
+            with self._as_reference():
                 found["reference"] = self.head.read(*forward(self.model, batch)).logprobs
         return found
+
+    def continue_adapters(self, adapters: Mapping[str, Tensor]) -> None:
+        """Begin with these adapters, which are whole, and not with new ones. They are then part of the reference."""
+        masters = self.optimizer.masters
+        for name, whole in adapters.items():
+            rows = -(-len(whole) // self.shards.size)
+            masters[name].detach().copy_(whole[rows * self.shards.rank : rows * (self.shards.rank + 1)])
+        self.optimizer.refresh_model()
+        self._first_adapters = {name: masters[name].detach().clone() for name in self._published}
+
+    @contextmanager
+    def _as_reference(self) -> Iterator[None]:
+        """Compute as the model that the run began with."""
+        assert self._adapters is not None
+        if not self._first_adapters:
+            with self._adapters.disable_adapter():
+                yield
+            return
+        trained = {name: self.optimizer.masters[name].detach().clone() for name in self._first_adapters}
+        self._set_masters(self._first_adapters)
+        try:
+            yield
+        finally:
+            self._set_masters(trained)
+
+    def _set_masters(self, values: Mapping[str, Tensor]) -> None:
+        for name, value in values.items():
+            self.optimizer.masters[name].detach().copy_(value)
+        self.optimizer.refresh_model()
 
     def save(self, folder: Path) -> None:
         state = self.optimizer.state()
@@ -118,12 +148,16 @@ class Policy:
         self.optimizer.refresh_model()
 
     def keep(self, file: Path) -> None:
-        """Write what the engines have."""
-        like = {name: torch.empty(self._shapes[name], dtype=self._dtype, device="meta") for name in self._published}
+        """Write what the engines have. If it may be kept as the best, it is not rounded yet."""
+        dtype = torch.float32 if self._settings.train.keep_best else self._dtype
+        like = {name: torch.empty(self._shapes[name], dtype=dtype, device="meta") for name in self._published}
         self._write(lambda whole: write_tensors(file, like, whole))
 
-    def export(self, source: Path, target: Path, adapter: Path | None = None) -> None:
-        """Writes a copy of `source` with the trained weights. Adapters are merged in, and go to `adapter` too."""
+    def export(self, source: Path, target: Path, adapter: Path | None = None, base: str = "") -> None:
+        """Writes a copy of `source` with the trained weights. Adapters are merged in, and go to `adapter` too.
+
+        `base` is what they call `source`, if not `model.path`.
+        """
         options = self._settings.data.template_options
         shapes = {lora.own_name(name): shape for name, shape in self._shapes.items() if not lora.is_adapter(name)}
         if adapter is None:
@@ -132,7 +166,7 @@ class Policy:
 
         def with_adapters(whole: _Gather) -> None:
             adapters, reader = {name: whole(name).cpu() for name in self._published}, Reader(source)
-            lora.save_adapters(adapters, self._settings.lora, self._settings.model.path, adapter)
+            lora.save_adapters(adapters, self._settings.lora, base or self._settings.model.path, adapter)
 
             def merged(name: str) -> Tensor:  # from the files, since the model may have rounded its own copy
                 return lora.merge(name, reader.fill(name, torch.empty(shapes[name])), adapters, self._settings.lora)

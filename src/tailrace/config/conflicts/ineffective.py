@@ -68,6 +68,7 @@ def _features(settings: Settings) -> Iterator[Unused]:
         yield Unused("lora", ["alpha", "targets"], "lora.rank is not set", switches=("lora.rank",), even_defaults=True)
     if not settings.data.val:
         yield Unused("eval", EvalSettings.model_fields, "data.val is not set", switches=("data.val",))
+        yield Unused("train", ["keep_best"], "data.val is not set", switches=("data.val",))
     if settings.train.lr_schedule == "constant":
         yield Unused("train", ["min_lr_ratio"], "train.lr_schedule is constant", switches=("train.lr_schedule",))
     if not settings.log.prometheus_port:

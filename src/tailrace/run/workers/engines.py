@@ -14,10 +14,9 @@ from tailrace.engine.plain import PlainEngine
 from tailrace.engine.vllm.engine import VllmEngine
 from tailrace.model.adapter import Model
 from tailrace.model.loading import meta_network
-from tailrace.model.lora import add_adapters
 from tailrace.model.needs import CacheNeeds
 from tailrace.run.plan import Plan
-from tailrace.run.workers.models import load_for, take_device
+from tailrace.run.workers.models import add_first_adapters, first_adapters, load_for, take_device
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +30,8 @@ def start_engine(plan: Plan, group_size: int) -> RolloutEngine:
         kv_bytes = memory.vllm_kv_bytes(meta_network(plan.model_folder).to(dtype), settings, spare, is_cpu(device))
         engine = VllmEngine(plan.model_folder, settings, dtype=dtype, kv_bytes=kv_bytes)
         plan.check_models()  # the files may have changed while they were read
+        if plan.adapter:
+            engine.prepare(0, first_adapters(plan))()
         if rollout.tensor_parallel > 1:
             threading.Thread(target=_end_with_any_rank, daemon=True).start()
         return engine
@@ -53,7 +54,7 @@ def model_of(engine: RolloutEngine) -> Model | None:
 def load_policy(plan: Plan) -> Model:
     model = load_for(plan, encodes=True)
     if plan.settings.lora.rank:
-        add_adapters(model.network, plan.settings.lora)
+        add_first_adapters(model, plan)
     return model
 
 

@@ -1,14 +1,18 @@
 """Loading a model onto a worker's own device."""
 
 import torch
+from torch import Tensor
 
 from tailrace.device import choose_device, choose_dtype, set_device
 from tailrace.model import anatomy
 from tailrace.model.adapter import Model
 from tailrace.model.loading import meta_network
+from tailrace.model.lora import add_adapters
+from tailrace.model.peft_folder import read_adapter
 from tailrace.model.processor import Processor
 from tailrace.model.tiers import load_model
 from tailrace.model.vision import Encoder
+from tailrace.model.weights import prepare_swap
 from tailrace.run.plan import Plan
 from tailrace.trainer.frozen import FrozenModel
 
@@ -38,7 +42,20 @@ def load_for(plan: Plan, *, encodes: bool, teacher: int | None = None, dtype: to
     return model
 
 
+def first_adapters(plan: Plan) -> dict[str, Tensor]:
+    """Read the adapters that the run continues, if it does."""
+    return read_adapter(plan.adapter).tensors if plan.adapter else {}
+
+
+def add_first_adapters(model: Model, plan: Plan) -> None:
+    """Give the model the adapters of version 0."""
+    add_adapters(model.network, plan.settings.lora)
+    prepare_swap(model.network, {**first_adapters(plan)})()
+
+
 def load_frozen(plan: Plan, teacher: int | None = None) -> FrozenModel:
     """Load a teacher, or else the reference."""
     model = load_for(plan, encodes=teacher is not None or not plan.settings.reuses_image_features, teacher=teacher)
+    if teacher is None and plan.adapter:
+        add_first_adapters(model, plan)
     return FrozenModel(model, plan.settings, anatomy.output_head(meta_network(plan.model_folder)).out_features)

@@ -20,7 +20,7 @@ from tailrace.run.rows import Row, connect, read_rows_patiently, select
 from tailrace.run.stages import roles
 from tailrace.run.workers import watchdog, writing
 from tailrace.run.workers.link import Link
-from tailrace.run.workers.models import load_for, take_device
+from tailrace.run.workers.models import first_adapters, load_for, take_device
 from tailrace.run.workers.replicas import checksum, sync_state
 from tailrace.system.resources import release_freed_memory
 from tailrace.trainer.peers import Shards
@@ -61,6 +61,8 @@ def work(plan: Plan, rank: int, link: Link) -> None:
 
 def _serve(plan: Plan, policy: Policy, link: Link) -> None:
     plan.check_models()
+    if plan.adapter:
+        policy.continue_adapters(first_adapters(plan))
     if torch.are_deterministic_algorithms_enabled():
         torch.use_deterministic_algorithms(True)  # as long as it may only warn, attention's backward pass varies
     link.follow_layers(policy.model.tower_layers + policy.model.layers)
@@ -103,7 +105,7 @@ def _serve(plan: Plan, policy: Policy, link: Link) -> None:
             case Export(folder, adapter):
                 saving("writing the model")
                 plan.check_models()
-                done = writing.export(policy, plan.model_folder, Path(folder), Path(adapter) if adapter else None)
+                done = writing.export(policy, plan, Path(folder), Path(adapter) if adapter else None)
         link.send(done)
 
 

@@ -12,6 +12,7 @@ from typing import ParamSpec
 from safetensors import SafetensorError
 
 from tailrace.run.messages import Done
+from tailrace.run.plan import Plan
 from tailrace.system.disk import checksum, make_durable
 from tailrace.trainer.policy import Policy
 
@@ -54,13 +55,13 @@ def save(policy: Policy, folder: Path) -> dict[str, str]:
 
 
 @_reporting_failure
-def export(policy: Policy, source: Path, folder: Path, adapter: Path | None) -> dict[str, str]:
+def export(policy: Policy, plan: Plan, folder: Path, adapter: Path | None) -> dict[str, str]:
     """The first shard writes it all."""
     folders = [each for each in (folder, adapter) if each and policy.shards.rank == 0]
     for each in folders:
         for left in each.iterdir():  # by a trainer that died at this job
             shutil.rmtree(left) if left.is_dir() else left.unlink()
-    policy.export(source, folder, adapter)
+    policy.export(plan.model_folder, folder, adapter, plan.model_name)
     return _sealed([file for each in folders for file in each.rglob("*") if file.is_file()])
 
 

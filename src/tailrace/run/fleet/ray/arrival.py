@@ -41,6 +41,6 @@ def _with_files(plan: Plan, node: str) -> Plan:
     teachers = zip(settings.distill.teachers, plan.teachers, strict=True)
     return dataclasses.replace(
         plan,
-        model_folder=model("model.path", settings.model.path, plan.model_folder),
+        model_folder=model("model.path", plan.model_name or settings.model.path, plan.model_folder),
         teachers=tuple(model("distill.teacher", *teacher) for teacher in teachers),
     )
