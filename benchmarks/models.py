@@ -37,7 +37,7 @@ from tailrace.trainer.policy import Policy
 
 CPU = torch.device("cpu")
 NEW_TOKENS, TOLERANCE = 5, 1e-3
-SETTINGS = load_settings("model.dtype=float32", "data.max_prompt_tokens=16", "rollout.max_response_tokens=16")
+WORDS = ["model.dtype=float32", "rollout.max_response_tokens=16"]
 LAYERS = 4
 # By pattern, for whichever of these a type's configuration has. Windows are short, so that they take effect.
 TINY = {
@@ -129,7 +129,7 @@ def errors(folder: Path, reference: torch.nn.Module, fit: Fit, length: int) -> d
     root = group.add_segment(torch.tensor(prompt))
     for index, response in enumerate(responses):
         group.add_segment(torch.tensor(response.tokens), root, index)
-    policy = Policy(load_model(folder, torch.float32, CPU, fit), torch.float32, SETTINGS)
+    policy = Policy(load_model(folder, torch.float32, CPU, fit), torch.float32, load_settings(*WORDS))
     hidden, targets = policy.forward([Part.whole(group)])
     trained = policy.head.backward(hidden, targets, lambda rows, output: (weights[rows] * output.logprobs).sum())
     gradients = {name: each.grad for name, each in reference.named_parameters() if each.grad is not None}
@@ -154,7 +154,7 @@ def survey(kind: str, length: int) -> tuple[str, str]:
             return "not built", f"{type(error).__name__}: {error}"
         began = time.process_time()
         try:
-            _, fit = fetch_checked(SETTINGS, name)
+            _, fit = fetch_checked(load_settings(*WORDS, f"data.max_prompt_tokens={length}"), name)
         except InputError as error:
             return "refused", str(error).replace(name, "it")
         seconds = time.process_time() - began
