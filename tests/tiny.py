@@ -2,7 +2,14 @@
 
 import torch
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    PreTrainedTokenizerFast,
+)
 
 from tailrace.model.tiers import load_model
 
@@ -72,6 +79,24 @@ def save(folder, family="llama", seed=0, more_words=(), **changes):
     model.save_pretrained(folder)
     save_tokenizer(folder, more_words)
     return folder
+
+
+def save_classifier(folder, family="llama", **changes):
+    """A reward model, whose chat template is not the policy's. Returns the network."""
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(family, **SHAPE | FAMILIES.get(family, {}) | {"num_labels": 1} | changes)
+    network = AutoModelForSequenceClassification.from_config(config).eval()
+    network.save_pretrained(folder)
+    save_tokenizer(folder)
+    (folder / "chat_template.jinja").write_text("red {% for message in messages %}{{ message.content }} {% endfor %}")
+    return network
+
+
+def reference_scores(folder, conversations):
+    """Of a reward model, by plain transformers on each conversation alone."""
+    network = AutoModelForSequenceClassification.from_pretrained(folder)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    return [network(**tokenizer.apply_chat_template(each, return_tensors="pt")).logits.item() for each in conversations]
 
 
 def save_tokenizer(folder, more_words=()):

@@ -50,6 +50,10 @@ class Prompt(msgspec.Struct, frozen=True):
     """Responses that the data gives."""
     images: list[bytes] = []
     """Encoded image files, in order. In `tokens` each has its placeholder, expanded as the model's processor does."""
+    plain: bool = False
+    """Whether the row's prompt is text, and not a list of messages."""
+    columns: dict[str, Any] = {}
+    """The row's other columns, packed, where `ground_truth` and `extra_info` do not have them as they were stored."""
 
 
 class Episode(msgspec.Struct):
@@ -69,6 +73,15 @@ class Episode(msgspec.Struct):
     """Whether the environment hung or crashed in `step`, on what the model wrote."""
 
 
+class Transcript(msgspec.Struct):
+    """An episode as chat messages, for the reward."""
+
+    prompt: list[dict[str, Any]]
+    """With the environment's first observation."""
+    completion: list[dict[str, Any]] = []
+    """The model's turns, and the replies between them."""
+
+
 class Response(msgspec.Struct, kw_only=True):
     """What is known of a response as a whole. The source fills in the first part, and the reward stage the second."""
 
@@ -84,9 +97,12 @@ class Response(msgspec.Struct, kw_only=True):
     """The text as runs of (version, number of characters). What a tool or the environment wrote has no version."""
     starts_in_thoughts: bool = False
     """Whether the rendered prompt opened `<think>`, so that the text lacks that tag."""
+    transcript: Transcript | None = None
 
     reward: float | None = None
     extras: dict[str, float] = {}
+    notes: dict[str, str] = {}
+    """The text that came with the score, such as a judge's reason."""
     problem: Problem | None = None
     """Why the scorer gave no score."""
     imputed: bool = False

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from msgspec.structs import replace
 
 from tailrace.errors import InputError
 from tailrace.group import Prompt
@@ -14,12 +15,17 @@ def verl_row(truth, **columns):
     return {"data_source": "openai/gsm8k", "prompt": CHAT, "ability": "math", "reward_model": reward_model, **columns}
 
 
+def understood(prompts):
+    """Leaves out how each row was stored, which only a reward function in TRL's form is told."""
+    return [replace(prompt, plain=False, columns={}) for prompt in prompts]
+
+
 @pytest.mark.parametrize("suffix", FORMATS)
 def test_verl_rows_are_the_same_in_every_format(suffix, save, read, tokenizer):
     rows = [verl_row("007", extra_info={"index": 0}), verl_row("18.0", extra_info={"split": "a"}), verl_row("3")]
     tokens = tokenizer.encode('s:Be brief|u:Say "hi",\nplease|a:')
     nulls = {"index": None, "split": None} if suffix == "parquet" else {}  # which gives each object all the keys
-    assert read(save(f"a.{suffix}", rows)) == [
+    assert understood(read(save(f"a.{suffix}", rows))) == [
         Prompt(0, tokens, 'Say "hi",\nplease', "openai/gsm8k", "007", nulls | {"index": 0}, CHAT),
         Prompt(1, tokens, 'Say "hi",\nplease', "openai/gsm8k", "18.0", nulls | {"split": "a"}, CHAT),
         Prompt(2, tokens, 'Say "hi",\nplease', "openai/gsm8k", "3", {}, CHAT),
@@ -30,7 +36,7 @@ def test_verl_rows_are_the_same_in_every_format(suffix, save, read, tokenizer):
 def test_plain_rows_are_the_same_in_every_format(suffix, save, read, tokenizer):
     rows = [{"q": "9+9", "a": 18.0, "level": 1}, {"q": "5/2", "a": 2.5, "data_source": "sums"}]
     nulls = {"level": None} if suffix == "parquet" else {}
-    assert read(save(f"a.{suffix}", rows), prompt_key="q", answer_key="a") == [
+    assert understood(read(save(f"a.{suffix}", rows), prompt_key="q", answer_key="a")) == [
         Prompt(
             0, tokenizer.encode("u:9+9|a:"), "9+9", "default", "18", {"level": 1}, [{"role": "user", "content": "9+9"}]
         ),

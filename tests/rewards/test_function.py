@@ -12,9 +12,9 @@ def test_a_bare_number_is_also_the_accuracy(result):
     assert to_score(result) == Score(1.0, {"acc": 1.0}, None)
 
 
-def test_only_the_numbers_of_a_dict_are_kept():
+def test_only_the_numbers_and_texts_of_a_dict_are_kept():
     result = {"score": -1, "acc": False, "pred": "7", "steps": np.arange(3), "gap": float("nan"), "note": None}
-    assert to_score(result) == Score(-1.0, {"score": -1.0, "acc": 0.0}, None)
+    assert to_score(result) == Score(-1.0, {"score": -1.0, "acc": 0.0}, notes={"pred": "7"})
 
 
 def test_none_is_no_score_and_no_problem():

@@ -188,5 +188,5 @@ def test_stop_strings_end_responses_in_training_and_in_validation(run):
 def test_a_built_in_scorer_reads_only_what_the_model_said_last():
     settings, episode = load_settings("tools=a.py:f"), Episode(["<tool_call>", "I do not know."])
     response = Response(text="<tool_call> 7 I do not know.", episode=episode)
-    with (scoring := Scoring(settings))._pool:
+    with Scoring(settings) as scoring:
         assert scoring.submit(Group(Prompt(0, [], ground_truth="7"), [response]))[0].result(120).value == 0

@@ -42,7 +42,7 @@ def rewards_of(sample):
 def scored(sample, row=None, **reward):
     settings = load_settings({"reward": reward})
     scoring, sample.prompt = Scoring(settings), replace(sample.prompt, extra_info=row or {})
-    with scoring._pool:
+    with scoring:
         Rewards(settings).give(sample, scoring.submit(sample))
     return sample
 

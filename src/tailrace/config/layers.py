@@ -13,6 +13,7 @@ _reader = Reader(
         "lora": "rank",
         "data": "train",
         "reward": "function",
+        "reward.judge": "base_url",
         "tools": "functions",
         "algorithm": "name",
         "distill": "teacher",

@@ -48,7 +48,7 @@ class Reader(Generic[Model]):
     ) -> None:
         self._model, self._main, self._usual, self._texts = model, main, usual, texts
         self._fields = dict(describe(model))
-        self._sections = {key.partition(".")[0] for key in self._fields if "." in key}
+        self._sections = {key.rpartition(".")[0] for key in self._fields if "." in key}
         self._mappings = tuple(f"{key}." for key, field in self._fields.items() if "dict[" in str(field.annotation))
 
     def load(self, *sources: Source) -> Model:

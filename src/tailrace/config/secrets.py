@@ -17,7 +17,7 @@ from tailrace.config.settings import Settings
 HIDDEN = "<hidden>"
 
 _HIDDEN_BY_DEFAULT = "reward.kwargs."
-_FREE_FORM = (_HIDDEN_BY_DEFAULT, "rollout.vllm.", "data.template_options.")
+_FREE_FORM = (_HIDDEN_BY_DEFAULT, "reward.judge.options.", "rollout.vllm.", "data.template_options.")
 _SECRET_NAME = re.compile(
     r"secret|passw|passphrase|passcode|credential|authoriz|bearer|cookie"
     r"|(keys?|(?<!.os_)(?<!pad_)token|auth)(?![a-z])|(?<![a-z])(pass|pwd?|pin|otp|creds?|login|headers?)(?![a-z])",

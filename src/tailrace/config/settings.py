@@ -33,6 +33,16 @@ def _missing_rule(value: Any) -> Any:
     raise ValueError("Input should be auto, lowest, skip or a number")
 
 
+def _one_or_more(value: Any) -> Any:
+    """A list of one function is that function."""
+    return value[0] if isinstance(value, list | tuple) and len(value) == 1 else value
+
+
+def is_built_in(function: object) -> bool:
+    """Tell the name of a built-in scorer, or None for the one that `data_source` chooses, from the user's code."""
+    return function is None or (isinstance(function, str) and function.isidentifier())
+
+
 def _one_of(names: tuple[str, ...]) -> BeforeValidator:
     def check(value: Any) -> Any:
         if isinstance(value, str) and ":" not in value and value not in names:
@@ -45,6 +55,7 @@ def _one_of(names: tuple[str, ...]) -> BeforeValidator:
 Whole = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=0)]
 Count = Annotated[Whole, Field(gt=0)]
 Amount = Annotated[float, BeforeValidator(_not_a_flag), Field(ge=0, allow_inf_nan=False)]
+Weight = Annotated[float, BeforeValidator(_not_a_flag), Field(allow_inf_nan=False)]
 Positive = Annotated[Amount, Field(gt=0)]
 Share = Annotated[Amount, Field(lt=1)]
 Location = Annotated[str, BeforeValidator(_text), Field(min_length=1)]
@@ -114,17 +125,72 @@ class DataSettings(Section):
     """Arguments for a vision model's processor, such as `do_image_splitting` or `max_pixels`."""
 
 
+class JudgeSettings(Section):
+    base_url: str | None = None
+    """The address of an OpenAI-compatible endpoint, such as `http://localhost:8000/v1`, whose model is a judge."""
+    model: str | None = None
+    """The judge's name there."""
+    rubric: str | None = None
+    """The text that tells the judge what a good response is."""
+    api_key_env: str | None = None
+    """The environment variable that holds the key. By default none is sent."""
+    mode: Literal["score", "rank"] = "score"
+    """`score` asks about each response alone. `rank` has a group put in order, in one call."""
+    max_score: Positive = 10.0
+    """The judge scores from 0 to this. Its score is divided by it."""
+    weight: Weight = 1.0
+    """The judge's weight in the reward."""
+    options: dict[str, Any] = {}
+    """Further fields of each request, such as `temperature` or `max_tokens`."""
+    patience_s: Positive = 60.0
+    """A judge that has given no reply for this long is down, and the run saves and stops. One that says 429 gets 5x."""
+
+
 class RewardSettings(Section):
-    function: Code | None = None
-    """`file.py:name`, a built-in scorer's name, or `none`. By default each row's `data_source` chooses a built-in."""
+    function: Annotated[
+        Code | Annotated[list[Code], Field(min_length=1)] | Annotated[dict[str, Code], Field(min_length=1)] | None,
+        BeforeValidator(_one_or_more),
+    ] = None
+    """`file.py:name`, a built-in or `none`; a list to sum; or one for each `data_source`, which by default chooses."""
+    weights: Annotated[list[Weight], BeforeValidator(_listed)] = []
+    """One for each function of the list. By default each is 1."""
+    model: Location | None = None
+    """A reward model: a sequence classifier, as a hub name or a folder. Its score is added to the other parts."""
+    model_weight: Weight = 1.0
+    """The reward model's weight in the reward."""
+    judge: JudgeSettings = JudgeSettings()
     kwargs: dict[str, Any] = {}
-    """Further keyword arguments for the function."""
+    """Further keyword arguments for the function. Of several, each gets those that it takes."""
     timeout_s: Positive = 30.0
-    """The time limit for scoring one response. The process that passes it is killed."""
+    """The time limit for one call of a function or of the judge. The process that passes it is killed."""
     missing: Annotated[Literal["auto", "lowest", "skip"] | float, BeforeValidator(_missing_rule)] = "auto"
     """What an unscored response trains on: a number, `lowest` or `skip`. `auto` is `lowest` for hangs and crashes."""
     workers: Count = 4
-    """Most scoring processes at once."""
+    """Most scoring processes at once, for each function in each reward worker."""
+    replicas: Count = 1
+    """Reward workers. On Ray they can be on different machines."""
+    max_concurrent: Count | None = None
+    """Most calls of the functions and the judge at once, over the whole run. Waiting for a place does not count."""
+
+    @property
+    def functions(self) -> list[Code | None]:
+        """Those of a mapping are there once each. None is the built-in scorer that a row's `data_source` chooses."""
+        given = self.function
+        if isinstance(given, dict):
+            named = list(given.values())
+            return [each for place, each in enumerate(named) if each != "none" and each not in named[:place]]
+        if given == "none" or (given is None and self.has_judge_or_model):
+            return []
+        return [*given] if isinstance(given, list) else [given]
+
+    @property
+    def has_judge_or_model(self) -> bool:
+        return bool(self.judge.base_url or self.model)
+
+    def functions_for(self, data_source: str) -> list[Code | None]:
+        if isinstance(self.function, dict):
+            return [each for each in self.functions if each == self.function.get(data_source)]
+        return self.functions
 
 
 class RolloutSettings(Section):
@@ -400,17 +466,21 @@ class Settings(Section):
     @property
     def rewarded(self) -> bool:
         """Whether responses are scored at all."""
-        return self.reward.function != "none"
+        return self.reward.function != "none" or self.reward.has_judge_or_model
 
     @property
     def calls_scorer(self) -> bool:
         """If no function is named, an environment's own rewards stand."""
-        return self.rewarded and not (self.reward.function is None and self.tools.environment)
+        by_environment = self.reward.function is None and self.tools.environment
+        return self.rewarded and bool(self.reward.functions) and not by_environment
 
     @property
     def scorer_is_built_in(self) -> bool:
+        """Whether every row goes to a built-in scorer."""
         function = self.reward.function
-        return self.calls_scorer and (function is None or (isinstance(function, str) and function.isidentifier()))
+        if isinstance(function, dict):
+            return self.calls_scorer and all(is_built_in(each) and each != "none" for each in function.values())
+        return self.calls_scorer and any(map(is_built_in, self.reward.functions))
 
     @property
     def policy_coef(self) -> float:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,8 @@ class Example(msgspec.Struct, frozen=True):
     extra_info: dict[str, Any]
     responses: list[str]
     images: list[Reference]
+    plain: bool = False
+    columns: dict[str, Any] = {}
 
 
 class Layout(msgspec.Struct, frozen=True):
@@ -70,6 +73,7 @@ class Layout(msgspec.Struct, frozen=True):
         responses = [] if self.response_key is None else _responses(row.get(self.response_key), self.response_key)
         answer = row.get(self.answer_key)
         answer_was_named = self.answer_key != ANSWER and self.answer_key in row
+        texts = [value for key in self.prompt_keys if isinstance(value := row.get(key), str | int | float)]
         messages, images = self._pop_messages(row, self._pop_images(row, columns, folder))
         tools = as_json(as_nested(row.pop("tools", None), "tools", list)) or None
         source = source_name(row.pop("data_source", None))
@@ -83,7 +87,9 @@ class Layout(msgspec.Struct, frozen=True):
         if self.require_answer:
             truth = _for_built_in_scorers(truth)
         extra_info = {str(key): value for key, value in extra_info.items()}
-        return Example(messages, tools, source, pack(truth), pack(extra_info), responses, images)
+        plain = len(messages) == 1 and messages[0]["content"] in map(as_text, texts)
+        others = self._other_columns(stored, columns, {self.answer_key: truth}, extra_info)
+        return Example(messages, tools, source, pack(truth), pack(extra_info), responses, images, plain, others)
 
     def blank_column(self, example: Example) -> str | None:
         """Describe the column that the run needs and that this row leaves blank, if there is one."""
@@ -92,6 +98,18 @@ class Layout(msgspec.Struct, frozen=True):
         if self.response_key is not None and not example.responses:
             return f"response in {self.response_key!r} (distill.response_key)"
         return None
+
+    def _other_columns(self, stored: Row, columns: list[str], answer: Row, extra_info: Row) -> dict[str, Any]:
+        """Return, packed, the columns that a function in TRL's form could get from nowhere else. One that the row
+        lacks is None, as in a table."""
+        kept, others = extra_info | answer, {}
+        read = (IMAGES, IMAGE, "data_source", "extra_info", "reward_model", self.response_key, *self.prompt_keys)
+        for name, usual in zip(columns, self._respelt(columns), strict=True):
+            value = stored.get(name)
+            if usual not in read and (kept.get(name) is not value or value is None):
+                with suppress(ValueError):  # it cannot travel, and nothing else needs it
+                    others[name] = pack(value)
+        return others
 
     def _pop_images(self, row: Row, columns: list[str], folder: Path) -> list[Reference] | None:
         """Return None if there is no column of images. A mark in the text is then only text."""

@@ -61,6 +61,8 @@ def _between(lines: Lines, settings: Settings) -> dict[str, str]:
     """What a group can wait for while both sides are idle, and the setting that gives each more room."""
     waits = {
         ("the reward", "reward.workers"): settings.calls_scorer,
+        ("the judge", "reward.max_concurrent"): settings.reward.judge.base_url,
+        ("the reward model", ""): settings.reward.model,
         ("the teacher", "distill.workers"): settings.distill.teacher,
         ("tools", "tools.max_concurrent"): settings.multi_turn,
         ("the reference", ""): settings.has_reference and not settings.lora.rank,

@@ -24,6 +24,7 @@ class Response(msgspec.Struct):
     reward: float | None
     extras: dict[str, float]
     problem: str | None
+    notes: dict[str, str]
 
 
 class Group(msgspec.Struct):
@@ -118,4 +119,5 @@ def _response(response: SampleResponse) -> Response:
         response.reward,
         response.extras,
         response.problem,
+        response.notes,
     )

@@ -14,7 +14,8 @@ Key = TypeVar("Key")
 class Failures(Generic[Key]):
     """Errors are held back until the function has given one score, so that even the shortest run can be stopped."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str = "reward.function") -> None:
+        self._name = name
         self._has_scored = False
         self._held: list[tuple[Key, Reply]] = []
         self._streak = 0
@@ -27,7 +28,7 @@ class Failures(Generic[Key]):
             return [*released, (key, reply)]
         self._streak += reply.score.problem is not None
         if self._streak >= LONGEST_STREAK:
-            raise RunError(f"reward.function failed on {self._streak} answers in a row. {reply.reason}")
+            raise RunError(f"{self._name} failed on {self._streak} answers in a row. {reply.reason}")
         if self._has_scored or reply.score.problem != "error":
             return [(key, reply)]
         self._held.append((key, reply))
@@ -39,4 +40,4 @@ class Failures(Generic[Key]):
         """No score is coming to excuse the errors held back: raise RunError if there are any."""
         if self._held:
             _, first = self._held[0]
-            raise RunError(f"reward.function failed and has not given a single score. {first.reason}")
+            raise RunError(f"{self._name} failed and has not given a single score. {first.reason}")

@@ -8,24 +8,41 @@ from typing import Any, SupportsFloat
 
 from tailrace.errors import InputError
 from tailrace.rewards.builtin import SCORERS, by_source
-from tailrace.rewards.messages import Case, Score
+from tailrace.rewards.messages import Case, Score, Signature
 from tailrace.rewards.thoughts import StartsInThoughts, closes_thoughts, never_left_thoughts
 from tailrace.system.values import unpack
 from tailrace.usercode import find, wanted_arguments
 
 RewardFunction = str | Callable[..., Any] | None
-ARGUMENTS = Case.__struct_fields__
+GROUP_ARGUMENTS = ("prompts", "completions", "completion_ids")
+_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
+# These go only to a function that names them, so that one which hands its **kwargs on gets what verl would give it.
+_BY_NAME = ("prompt", "messages")
+MOST_NOTES, LONGEST_NOTE = 16, 4000
 
 
 class Reward:
-    """A loaded function with its `reward.kwargs`. Loading runs the user's code, so it belongs in a scoring process."""
+    """A loaded function with its `reward.kwargs`. Loading runs the user's code, so it belongs in a scoring process.
 
-    def __init__(self, function: RewardFunction, kwargs: Mapping[str, Any]) -> None:
+    If it is one of `several`, it gets only those of `kwargs` that it can take.
+    """
+
+    def __init__(self, function: RewardFunction, kwargs: Mapping[str, Any], *, several: bool = False) -> None:
         self._function = _find(function)
-        self._kwargs = kwargs
-        if taken := [name for name in ARGUMENTS if name in kwargs]:
+        parameters = inspect.signature(self._function).parameters
+        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        self._kwargs = {name: value for name, value in kwargs.items() if takes_all or name in parameters or not several}
+        takes_group = "completions" in parameters and "completions" not in kwargs
+        if taken := [name for name in (GROUP_ARGUMENTS if takes_group else _ARGUMENTS) if name in kwargs]:
             raise InputError(f"reward.kwargs cannot set {taken[0]}, which comes with each answer")
-        self._names = wanted_arguments(self._function, ARGUMENTS, kwargs)
+        if takes_group:  # what else it declares are columns, which only a row can show
+            columns = [name for name, each in parameters.items() if each.kind is not each.VAR_KEYWORD]
+            offered = [name for name in columns if name not in kwargs]
+        else:
+            offered = [*_ARGUMENTS, *(name for name in _BY_NAME if name in parameters and name not in kwargs)]
+        self._names = wanted_arguments(self._function, offered, self._kwargs)
+        self._takes_all = takes_all
+        self.signature = Signature(takes_group, list(self._kwargs))
         self.is_async = any(map(inspect.iscoroutinefunction, (self._function, type(self._function).__call__)))
 
     def __call__(self, case: Case) -> Any:
@@ -36,19 +53,40 @@ class Reward:
             "solution_str": StartsInThoughts(case.solution_str) if in_thoughts else case.solution_str,
             "ground_truth": unpack(case.ground_truth),
             "extra_info": unpack(case.extra_info),
+            "prompt": case.prompt,
+            "messages": case.messages,
         }
         return self._function(**{name: arguments[name] for name in self._names}, **self._kwargs)
+
+    def on_group(self, arguments: Mapping[str, Any]) -> Any:
+        """Call a function in TRL's form."""
+        wanted = {name: value for name, value in arguments.items() if self._takes_all or name in self._names}
+        return self._function(**{**wanted, **self._kwargs})
 
 
 def to_score(result: Any) -> Score:
     """Read a return value: a number, a dict with `score`, or None."""
     entries = result if isinstance(result, Mapping) else {"score": result}
-    extras = {str(name): value for name, entry in entries.items() if (value := _finite(entry)) is not None}
+    extras, notes = numbers_and_texts(entries)
     if "score" in entries and entries["score"] is None:
-        return Score(None, extras)
+        return Score(None, extras, notes=notes)
     if "score" not in extras:
         raise TypeError(f"expected a finite number, a dict with one as 'score', or None; got {reprlib.repr(result)}")
-    return Score(extras["score"], extras if entries is result else {"acc": extras["score"]})
+    return Score(extras["score"], extras if entries is result else {"acc": extras["score"]}, notes=notes)
+
+
+def numbers_and_texts(entries: Mapping[Any, Any]) -> tuple[dict[str, float], dict[str, str]]:
+    """Return what is kept of the entries that came with a score."""
+    extras = {str(name): value for name, entry in entries.items() if (value := _finite(entry)) is not None}
+    texts = [(str(name), entry) for name, entry in entries.items() if isinstance(entry, str) and entry]
+    return extras, {name: as_note(text) for name, text in texts[:MOST_NOTES]}
+
+
+def as_note(text: str) -> str:
+    """Return text that JSON can hold. A long one loses its middle, since a verdict or an error comes last."""
+    if len(text) > LONGEST_NOTE:
+        text = f"{text[: LONGEST_NOTE // 2]} [...] {text[-LONGEST_NOTE // 2 :]}"
+    return text.encode(errors="replace").decode()
 
 
 def _finite(entry: Any) -> float | None:

@@ -13,7 +13,7 @@ from tailrace.data.decoder import TAIL_TOKENS
 from tailrace.data.layout import Message
 from tailrace.data.messages import with_text
 from tailrace.engine.interface import Request
-from tailrace.group import Episode, Group, Prompt
+from tailrace.group import Episode, Group, Prompt, Transcript
 from tailrace.model.images import checked_size
 from tailrace.rewards.thoughts import StartsInThoughts, after_thoughts, opens_thoughts
 from tailrace.rollout.chat import Chat
@@ -36,15 +36,16 @@ class EnvironmentSource:
 
     async def rollout(self, prompt: Prompt, generate: Generate, seed: str, version: int) -> Group:
         episodes = {next(self._numbers): Episode() for _ in range(self._group_size)}
+        transcripts = [Transcript(prompt.messages) for _ in episodes]
         if self._settings.environment:
-            shared, openings = await self._reset(prompt, seed, episodes)
+            shared, openings = await self._reset(prompt, seed, episodes, transcripts)
         else:
             shared, openings = prompt.tokens, [[] for _ in episodes]
         prefill = self._chat.template.prefill(prompt.messages)
 
         async def play(index: int, number: int) -> Trajectory:
             episode = episodes[number]
-            trajectory = Trajectory(episode)
+            trajectory = Trajectory(episode, transcript=transcripts[index])
             trajectory.add_observation(openings[index])
             previous = None
             while True:
@@ -59,6 +60,7 @@ class EnvironmentSource:
                 turn = await generate(request)
                 trajectory.add_turn(turn)
                 episode.turns.append(self._chat.text_of(turn.tokens))
+                transcripts[index].completion.append({"role": "assistant", "content": episode.turns[-1]})
                 if not turn.stopped:
                     break
                 said = self._said(request.tokens[-TAIL_TOKENS:], turn.tokens, episode, prefill)
@@ -69,6 +71,7 @@ class EnvironmentSource:
                     trajectory.truncated = True
                     break
                 trajectory.add_observation(reply)
+                transcripts[index].completion += messages
                 previous = turn.id
             self._close_environment(number)
             return trajectory
@@ -81,7 +84,7 @@ class EnvironmentSource:
             log.warning("tools.environment: %d did not close, or not within %g s", left_open, deadline_s)
 
     async def _reset(
-        self, prompt: Prompt, seed: str, episodes: dict[int, Episode]
+        self, prompt: Prompt, seed: str, episodes: dict[int, Episode], transcripts: list[Transcript]
     ) -> tuple[list[int], list[list[int]]]:
         """Begin each episode, whose first observation joins the prompt.
 
@@ -93,10 +96,10 @@ class EnvironmentSource:
         stand_in = next((outcome.text for outcome in outcomes if not outcome.problem), "")  # keeps the prompt shared
         sizes = list(map(checked_size, prompt.images))
         rendered = []
-        for episode, outcome in zip(episodes.values(), outcomes, strict=True):
+        for episode, outcome, transcript in zip(episodes.values(), outcomes, transcripts, strict=True):
             text = outcome.text if self._observe(episode, outcome) else stand_in
-            messages = self._with_observation(prompt.messages, text)
-            rendered.append(self._chat.template.render(messages, prompt.tools, sizes))
+            transcript.prompt = self._with_observation(prompt.messages, text)
+            rendered.append(self._chat.template.render(transcript.prompt, prompt.tools, sizes))
         common = takewhile(lambda column: len(set(column)) == 1, zip(*rendered, strict=False))
         shared = rendered[0][: max(1, min(len(list(common)), self._max_prompt_tokens))]
         openings = [tokens[len(shared) :] for tokens in rendered]

@@ -6,7 +6,7 @@ from itertools import groupby
 import torch
 
 from tailrace.engine.interface import Completion
-from tailrace.group import Episode, Group, Prompt, Response
+from tailrace.group import Episode, Group, Prompt, Response, Transcript
 
 
 @dataclass
@@ -22,6 +22,7 @@ class Trajectory:
     experts: list[torch.Tensor] = field(default_factory=list)
     """Only for routing replay."""
     truncated: bool = False
+    transcript: Transcript | None = None
 
     def add_turn(self, turn: Completion) -> None:
         self.tokens += turn.tokens
@@ -52,6 +53,7 @@ def as_group(prompt: Prompt, shared: list[int], trajectories: list[Trajectory]) 
             truncated=trajectory.truncated,
             versions=[(version, len(list(run))) for version, run in groupby(trajectory.versions)],
             episode=trajectory.episode,
+            transcript=trajectory.transcript,
         )
         group.responses.append(response)
     logprobs = [logprob for trajectory in trajectories for logprob in trajectory.logprobs]

@@ -11,14 +11,16 @@ from tailrace.data.locations import check_apart
 from tailrace.errors import InputError
 from tailrace.group import Prompt
 from tailrace.model.adapter import Fit
+from tailrace.model.classifier import fetch_classifier
 from tailrace.model.files import load_tokenizer, on_hub, stop_tokens
 from tailrace.observe.loggers import check_loggers
-from tailrace.rewards import check_reward
+from tailrace.rewards.judge.scorer import check_judge
 from tailrace.run.chaining import Start
 from tailrace.run.model_checks import check_images, check_policy, fetch_checked
 from tailrace.run.model_stamp import ModelStamp
 from tailrace.run.plan import Plan
 from tailrace.run.prompts import choose_validation_prompts, open_prompts, open_template
+from tailrace.run.reward_checks import check_functions
 from tailrace.rundir.identity import identify_model
 from tailrace.system.child import setting_up
 from tailrace.tools import ToolPool
@@ -36,6 +38,8 @@ def check_input(settings: Settings, start: Start | None = None, *, training: boo
         )
     if training:
         check_loggers(settings.log)
+    if settings.reward.judge.base_url:
+        check_judge(settings.reward.judge)
     start = start or Start.as_given(settings)
     folder, fit = fetch_checked(settings, start.model, start.revision)
     tokenizer = load_tokenizer(folder)
@@ -61,14 +65,20 @@ def check_input(settings: Settings, start: Start | None = None, *, training: boo
     sources = {source for prompts in sets for source in prompts.sources}
     if isinstance(routes := settings.distill.teacher, dict) and (untaught := sorted(sources - routes.keys())):
         raise InputError(f"the data has the data_source {untaught[0]!r}, but distill.teacher has only {list(routes)}")
-    if settings.calls_scorer:
-        with setting_up(code.install):
-            check_reward(settings.reward.function, settings.reward.kwargs, sources)
+    with setting_up(code.install):
+        group_rewards = check_functions(settings, sources)
+    if has_images and settings.reward.has_judge_or_model:
+        log.warning("reward.judge and reward.model get the text of a prompt, and not its images")
     stamps = [ModelStamp.of("model.path", folder), *(ModelStamp.of("distill.teacher", place) for place in teachers)]
     if teachers:
         of_teachers = " ".join(stamp.fingerprint for stamp in stamps[1:])
         fingerprints["distill.teacher"] = hashlib.sha256(of_teachers.encode()).hexdigest()
     models = list(zip([start.model, *start.teachers.values()], stamps, strict=True))
+    reward_model = None
+    if settings.reward.model:
+        reward_model = fetch_classifier(settings.reward.model, trust_remote_code=settings.model.trust_remote_code)
+        models.append((settings.reward.model, stamp := ModelStamp.of("reward.model", reward_model)))
+        fingerprints["reward.model"] = stamp.fingerprint
     plan = Plan(
         settings,
         folder,
@@ -77,6 +87,8 @@ def check_input(settings: Settings, start: Start | None = None, *, training: boo
         fits={settings.model.path: fit} | {path: own for path, (_, own) in fetched.items()},
         model_name=start.model,
         adapter=start.adapter,
+        reward_model=reward_model,
+        group_rewards=group_rewards,
         has_images=has_images,
         hub_models={name: [file.name for file in stamp.folder.iterdir()] for name, stamp in models if on_hub(name)},
         model_stamps=tuple(stamp for name, stamp in models if not on_hub(name)),
@@ -90,7 +102,7 @@ def check_input(settings: Settings, start: Start | None = None, *, training: boo
 def _code_settings(settings: Settings) -> dict[str, list[Code]]:
     """Returns the values of every setting that can name the user's code."""
     values: dict[str, list[Code | None]] = {
-        "reward.function": [settings.reward.function],
+        "reward.function": settings.reward.functions,
         "tools.functions": [*settings.tools.functions],
         "tools.environment": [settings.tools.environment],
         "algorithm.loss": [settings.algorithm.loss],

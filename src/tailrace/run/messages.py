@@ -61,6 +61,12 @@ class SetThreads(Message, frozen=True):
     """How many workers have this one's role, itself included."""
 
 
+class GrantPlaces(Message, frozen=True):
+    """For a worker that scores: this many more of its calls may begin, under `reward.max_concurrent`."""
+
+    count: int
+
+
 class Drain(Message, frozen=True):
     """For a rollout worker: take no more prompts, and finish those that it has."""
 
@@ -110,6 +116,14 @@ class Status(Message, frozen=True):
         return self.state == "idle"
 
 
+class AskForPlace(Message, frozen=True):
+    """A call of a reward function or of the judge is waiting."""
+
+
+class ReleasePlace(Message, frozen=True):
+    """Such a call has ended."""
+
+
 class Notice(Message, frozen=True):
     text: str
 
@@ -124,6 +138,17 @@ JOINING = "waiting to join the other trainers"
 DRAINED = "waiting to be dismissed"
 
 Command = (
-    Train | AddReplicas | Checksum | Publish | SaveForValidation | Save | Export | Validate | SetThreads | Drain | Stop
+    Train
+    | AddReplicas
+    | Checksum
+    | Publish
+    | SaveForValidation
+    | Save
+    | Export
+    | Validate
+    | SetThreads
+    | GrantPlaces
+    | Drain
+    | Stop
 )
-Report = Done | Validated | Status | Notice | Failed
+Report = Done | Validated | Status | AskForPlace | ReleasePlace | Notice | Failed

@@ -27,6 +27,10 @@ class Plan:
     """The name on the hub, or the path, of what is in `model_folder`. `model.path` may name a run or an adapter."""
     adapter: Path | None = None
     """The folder of the adapters that the run begins with, unless it begins with new ones."""
+    reward_model: Path | None = None
+    """Its folder."""
+    group_rewards: frozenset[str] = frozenset()
+    """The names of the reward functions that are in TRL's form, and so take a whole group."""
     has_images: bool = False
     """Whether any prompt may have one."""
     hub_models: dict[str, list[str]] = field(default_factory=dict)

@@ -5,6 +5,7 @@ segments    each segment's parent, response and length
 tokens      those of all the segments, end to end
 media       the features of the prompt's images, or null
 responses   with their text
+model_scores  what the reward model gives each response
 scores      the responses again, with their rewards and without their text
 the rest    the fields of `per_token`, by their names
 """
@@ -86,7 +87,7 @@ def _as_bytes(media: Media) -> torch.Tensor:
 def without_text(response: Response) -> Response:
     """Keep all that the metrics and the trainers need, which is small whatever the response's length."""
     episode = response.episode and replace(response.episode, turns=[""] * len(response.episode.turns))
-    return replace(response, text="", episode=episode, spans=[])
+    return replace(response, text="", episode=episode, spans=[], transcript=None)
 
 
 def with_text(scored: Response, written: Response) -> Response:

@@ -3,9 +3,9 @@
 A group is a row in the queue. A *stage* is a role that takes each row which has the fields that it needs, and adds its
 own. Nothing else orders the stages, so the reward, a teacher and the reference all work on a group at the same time.
 
-    supervisor ── job ──> rollout ─┬─> reward ────┬─> trainer
-                                   ├─> teacher ───┤
-                                   └─> reference ─┘
+    supervisor ── job ──> rollout ─┬─> reward model ─> reward ─┬─> trainer
+                                   ├─> teacher ────────────────┤
+                                   └─> reference ──────────────┘
 
 `rows.py` says how the fields make up a `Group`. Any field that it does not name has a value for each loss token.
 """
@@ -16,6 +16,7 @@ from enum import Enum, auto
 from tailrace.config.settings import Settings
 
 JOB, SEGMENTS, TOKENS, MEDIA, RESPONSES, SCORES = "job", "segments", "tokens", "media", "responses", "scores"
+MODEL_SCORES = "model_scores"
 
 
 class Loses(Enum):
@@ -66,7 +67,22 @@ def roles(settings: Settings) -> dict[str, Role]:
             devices=settings.rollout.tensor_parallel if generates else 0,
             has_engine=generates,
         ),
-        "reward": Role("reward", 1, Loses.LEASES, needs=(JOB, RESPONSES), adds=(SCORES,)),
+        "reward_model": Role(
+            "reward_model",
+            int(settings.rewarded and bool(settings.reward.model)),
+            Loses.LEASES,
+            needs=(JOB, RESPONSES),
+            adds=(MODEL_SCORES,),
+            models=("reward.model",),
+            devices=1,
+        ),
+        "reward": Role(
+            "reward",
+            settings.reward.replicas,
+            Loses.LEASES,
+            needs=(JOB, RESPONSES, MODEL_SCORES) if settings.reward.model else (JOB, RESPONSES),
+            adds=(SCORES,),
+        ),
         "teacher": Role(
             "frozen",
             len(distill.teachers) * distill.workers,
@@ -94,7 +110,8 @@ def roles(settings: Settings) -> dict[str, Role]:
             "trainer",
             settings.train.workers,
             Loses.WEIGHTS,
-            needs=(JOB, *(field for field in added if field != RESPONSES)),  # the scores say all but the text
+            # The scores say all but the text.
+            needs=(JOB, *(field for field in added if field not in (RESPONSES, MODEL_SCORES))),
             models=policy,
             devices=1,
         ),
@@ -104,7 +121,7 @@ def roles(settings: Settings) -> dict[str, Role]:
             "validator",
             int(bool(settings.data.val)),
             Loses.VALIDATIONS,
-            models=(*policy, "distill.teacher"),
+            models=(*policy, "distill.teacher", "reward.model"),
             devices=settings.rollout.tensor_parallel,
             guest=True,
             has_engine=True,

@@ -28,9 +28,10 @@ _OPERATIONAL = (
     *("train.checkpoint_every", "train.keep_checkpoints", "train.keep_best", "train.eval_every", "train.log_groups"),
     *("rollout.workers", "rollout.tensor_parallel", "rollout.max_running", "rollout.kv_tokens"),
     *("rollout.prefill_tokens", "reward.workers", "distill.workers", "tools.max_concurrent"),
+    *("reward.replicas", "reward.max_concurrent", "reward.judge.api_key_env", "reward.judge.patience_s"),
     *("log.tensorboard", "log.wandb", "log.prometheus_port", "log.prometheus_host"),
 )
-_NAMED_BY_CONTENT = ("data.val", "distill.teacher")
+_NAMED_BY_CONTENT = ("data.val", "distill.teacher", "reward.model")
 
 
 class SettingChange(msgspec.Struct, frozen=True):
@@ -105,4 +106,6 @@ def _by_key(nested: dict[str, Any]) -> dict[str, Any]:
 
 def _function_names(value: Any) -> list[str]:
     """Leave out the files, since code that has only moved has not changed."""
+    if isinstance(value, dict):
+        return [f"{source}: {_function_names(each)}" for source, each in sorted(value.items())]
     return [str(each).rpartition(":")[2] for each in (value if isinstance(value, list) else [value])]

@@ -25,6 +25,7 @@ class SampleResponse(msgspec.Struct):
     episode: Episode | None = None
     spans: list[tuple[int | None, int]] = []
     imputed: bool = False
+    notes: dict[str, str] = {}
 
     @classmethod
     def of(cls, response: Response) -> "SampleResponse":

@@ -56,7 +56,9 @@ def map_reward(launch: Launch) -> None:
         reason = "no function's path is given, so each row's data_source chooses a built-in scorer"
         launch.skip(reason, path, name, f"{FUNCTION}.reward_kwargs*")
     if launch[model := "reward.reward_model.enable"]:
-        launch.refuse(model, "there are no reward models; serve yours, and call it from an async reward.function")
+        launch.refuse(
+            model, "it is not converted; set reward.model for a classifier, or reward.judge for a served judge"
+        )
     launch.skip("there is no reward model", model)
     manager = "reward.reward_manager.name"
     launch.choice(manager, ("naive", "dapo", "prime", "remote"))

@@ -47,6 +47,8 @@ def _algorithm(settings: Settings) -> Iterator[str]:
     if algorithm.filter_groups and (rollout.group_size == 1 or not settings.rewarded):
         other = "rollout.group_size is 1" if settings.rewarded else "reward.function is none"
         yield f"algorithm.filter_groups {preset} keeps the groups whose rewards differ, but {other}"
+    if settings.reward.judge.base_url and settings.reward.judge.mode == "rank" and rollout.group_size == 1:
+        yield "reward.judge.mode=rank compares the responses of a group with each other, but rollout.group_size is 1"
     if (algorithm.overlong_buffer or 0) > rollout.max_response_tokens:
         yield (
             f"algorithm.overlong_buffer={algorithm.overlong_buffer} is above rollout.max_response_tokens="
@@ -86,6 +88,7 @@ def _distillation(settings: Settings) -> Iterator[str]:
 def _responses(settings: Settings) -> Iterator[str]:
     if not settings.rewarded and not settings.distill.teacher:
         yield "reward.function is none and distill.teacher is not set, so nothing says what a good answer is"
+    yield from _reward_parts(settings)
     rollout = settings.rollout
     if rollout.engine != "vllm" and (rollout.vllm or rollout.tensor_parallel > 1):
         yield f"rollout.{'vllm' if rollout.vllm else 'tensor_parallel'} needs rollout.engine=vllm"
@@ -98,3 +101,29 @@ def _responses(settings: Settings) -> Iterator[str]:
             f"eval.group_size={settings.eval.group_size} asks for several answers, but eval.temperature is 0, "
             "so they would all be the same"
         )
+
+
+def _reward_parts(settings: Settings) -> Iterator[str]:
+    reward, function = settings.reward, settings.reward.function
+    for name in ("model", "rubric"):
+        if reward.judge.base_url and not (getattr(reward.judge, name) or "").strip():
+            yield f"reward.judge.base_url is set, but reward.judge.{name} is not"
+    if isinstance(function, list) and "none" in function:
+        yield "reward.function has none in its list: leave it out"
+    if isinstance(function, dict) and "none" in function.values() and not reward.has_judge_or_model:
+        yield "reward.function is none for a data_source, but neither reward.judge nor reward.model scores those rows"
+    if reward.weights and isinstance(function, dict):
+        yield "reward.weights is for a list of functions, but reward.function is a mapping"
+    elif reward.weights and function not in (None, "none") and len(reward.weights) != len(reward.functions):
+        yield (
+            f"reward.weights has {len(reward.weights)} numbers, but reward.function has {len(reward.functions)} "
+            "function(s). The judge and the reward model have reward.judge.weight and reward.model_weight"
+        )
+    elif reward.weights and function is None:
+        yield "reward.weights has a number for each function, but reward.function is not set"
+    weights = list(reward.weights or [1.0] * len(reward.functions))
+    weights += [1.0] if function is None and settings.tools.environment else []
+    weights += [reward.judge.weight] if reward.judge.base_url else []
+    weights += [reward.model_weight] if reward.model else []
+    if weights and not any(weights):
+        yield "every part of the reward has the weight 0: see reward.weights, reward.judge.weight, reward.model_weight"

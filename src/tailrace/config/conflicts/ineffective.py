@@ -12,10 +12,20 @@ from dataclasses import dataclass
 from functools import cache
 from operator import attrgetter
 
-from tailrace.config.settings import ADVANTAGES, LOSSES, PRESETS, DistillSettings, EvalSettings, Settings, ToolSettings
+from tailrace.config.settings import (
+    ADVANTAGES,
+    LOSSES,
+    PRESETS,
+    DistillSettings,
+    EvalSettings,
+    JudgeSettings,
+    Settings,
+    ToolSettings,
+)
 
 _NO_TEACHER = [name for name in DistillSettings.model_fields if name not in ("teacher", "response_key")]
 _NO_TOOLS = [name for name in ToolSettings.model_fields if name not in ("functions", "environment")]
+_NO_JUDGE = [name for name in JudgeSettings.model_fields if name != "base_url"]
 _CLIPS = ["clip_low", "clip_high", "clip_dual"]
 _GAE = ["gae_lambda", "value_coef", "value_clip", "value_lr_factor"]
 _SAMPLING = ["temperature", "top_k", "top_p"]
@@ -79,6 +89,12 @@ def _features(settings: Settings) -> Iterator[Unused]:
 def _scoring(settings: Settings) -> Iterator[Unused]:
     if not settings.rewarded:
         yield Unused("reward", ["kwargs", "missing"], "reward.function is none", choices=("reward.function",))
+    if not settings.reward.functions:
+        yield Unused("reward", ["kwargs", "weights"], "reward.function names no function", choices=("reward.function",))
+    if not settings.reward.judge.base_url:
+        yield Unused("reward.judge", _NO_JUDGE, "reward.judge.base_url is not set", switches=("reward.judge.base_url",))
+    if not settings.reward.model:
+        yield Unused("reward", ["model_weight"], "reward.model is not set", switches=("reward.model",))
     if not settings.multi_turn:
         reason = "neither tools.functions nor tools.environment is set"
         yield Unused("tools", _NO_TOOLS, reason, switches=("tools.functions", "tools.environment"))

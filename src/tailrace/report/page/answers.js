@@ -56,7 +56,11 @@ function answerView(answer) {
     ...(answer.truncated ? [make("span", { className: "bad" }, "cut off")] : []),
   ];
   const title = (version) => (version == null ? "not sampled" : `version ${version}`);
-  return entry(facts, answer.pieces.map(([v, text]) => make("span", { className: tint(v), title: title(v) }, text)));
+  const pieces = answer.pieces.map(([v, text]) => make("span", { className: tint(v), title: title(v) }, text));
+  const notes = Object.entries(answer.notes).map(([name, text]) =>
+    make("div", { className: "quiet" }, `${name}: ${text}`),
+  );
+  return entry(facts, [...pieces, ...notes]);
 }
 
 function entry(facts, text) {

@@ -23,9 +23,10 @@ from tailrace.run.fleet.health import Health
 from tailrace.run.fleet.inbox import Inbox
 from tailrace.run.fleet.launcher import Launcher
 from tailrace.run.fleet.placement import Placement
+from tailrace.run.fleet.places import Places
 from tailrace.run.fleet.pools import WorkerId
 from tailrace.run.fleet.worker import Worker
-from tailrace.run.messages import Failed, Notice, Report, Status, Stop
+from tailrace.run.messages import AskForPlace, Failed, GrantPlaces, Notice, ReleasePlace, Report, Status, Stop
 from tailrace.run.plan import Plan
 from tailrace.run.stages import roles
 from tailrace.system.child import limit_waits
@@ -63,6 +64,7 @@ class WorkerMonitor:
         self._launcher, self._placement, self._timeline = launcher, placement, timeline
         self._settings, self._roles = settings, roles(settings)
         self._health, self._cores = Health(settings, time.monotonic()), Cores(lend=lend_cores)
+        self._places = Places[Worker](settings.reward.max_concurrent or 0)
         self._pending: SimpleQueue[_Mail | Event] = SimpleQueue()
         self._inbox = Inbox[Worker](self._receive)
         self._switch_s = sys.getswitchinterval()
@@ -122,6 +124,8 @@ class WorkerMonitor:
             self._checked_at = now
             yield from self._check_health(waiting_for)
         self._cores.share(self._sizes, now)
+        for worker, count in self._places.grant().items():
+            worker.send(GrantPlaces(count))
 
     def all_started(self) -> bool:
         return all(worker.status.state != "starting" for worker in self.workers)
@@ -157,6 +161,10 @@ class WorkerMonitor:
                 yield self._lost(worker, f"{worker} {self._end(worker)} while {worker.status.activity}")
             case Status():
                 self._note_status(worker, report, item.received_at)
+            case AskForPlace():
+                self._places.ask(worker)
+            case ReleasePlace():
+                self._places.release(worker)
             case Notice():
                 log.warning("%s", report.text)
             case Failed():
@@ -210,6 +218,7 @@ class WorkerMonitor:
         if self._roles[worker.role].models:
             self._cores.remove(worker)
         ending = worker.process.kill()
+        self._places.forget(worker)
         self._inbox.hang_up(worker)
         return ending
 

@@ -17,7 +17,7 @@ import torch
 
 from tailrace.errors import Diverged, InputError, RunError
 from tailrace.observe.timeline import Work
-from tailrace.run.messages import Command, Drain, Failed, Notice, Report, SetThreads, Status, Stop
+from tailrace.run.messages import Command, Drain, Failed, GrantPlaces, Notice, Report, SetThreads, Status, Stop
 from tailrace.run.workers import watchdog
 from tailrace.tools.pool import CLOSE_DEADLINE_S
 
@@ -37,6 +37,7 @@ class Link:
         self.on_stop: Callable[[float], None] = lambda deadline_s: None
         """Closes what the user's code holds open. Any thread may call it, as the worker ends."""
         self.on_drain: Callable[[], None] = lambda: None
+        self.on_places: Callable[[int], None] = lambda count: None
         self._waits_for_peers = False
         self._connection, self._sending = connection, threading.RLock()
         self._doing: tuple[str, Work] = "starting", "starting"
@@ -144,6 +145,8 @@ class Link:
             match command := decoder.decode(self._connection.recv_bytes()):
                 case SetThreads():
                     self._cores, self.peers = command.cores, command.peers
+                case GrantPlaces():
+                    self.on_places(command.count)
                 case Drain():
                     self.draining = True
                     self.on_drain()

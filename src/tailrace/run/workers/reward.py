@@ -1,5 +1,6 @@
 """The reward worker: responses in, scores out. A slow score holds up only its own group."""
 
+import math
 from concurrent.futures import Future
 from queue import SimpleQueue
 
@@ -10,19 +11,23 @@ from tailrace.observe.metrics import renamed_extras
 from tailrace.rewards import Score
 from tailrace.run.plan import Plan
 from tailrace.run.rows import Row, connect, without_text
-from tailrace.run.stages import SCORES, roles
+from tailrace.run.stages import MODEL_SCORES, SCORES, SEGMENTS, TOKENS, roles
 from tailrace.run.workers.leases import Leases
 from tailrace.run.workers.link import Link
-from tailrace.run.workers.scoring import Scoring, fill_in
+from tailrace.run.workers.scoring import fill_in, open_scoring
 
 
 def work(plan: Plan, rank: int, link: Link) -> None:
-    pool = Scoring(plan.settings)
+    pool = open_scoring(plan, link)
     rewards = Rewards(plan.settings)
-    leases = Leases(connect(plan.queue_address), plan.role, roles(plan.settings)[plan.role].needs, link.name)
+    needs = roles(plan.settings)[plan.role].needs + ((SEGMENTS, TOKENS) if plan.group_rewards else ())
+    leases = Leases(connect(plan.queue_address), plan.role, needs, link.name)
     events: SimpleQueue[list[Row] | Row] = SimpleQueue()  # new rows, or a row that has gained a score
     in_flight = plan.settings.train.groups_per_step * (plan.settings.max_staleness + 1)
-    leases.deliver_to(events.put, lambda: in_flight, batches=1)
+    # Several workers take one row at a time, or the first to ask would get all of a step's.
+    replicas = plan.settings.reward.replicas
+    at_once, batches = (in_flight, 1) if replicas == 1 else (1, math.ceil(in_flight / replicas))
+    leases.deliver_to(events.put, lambda: at_once, batches)
     scoring: dict[Row, tuple[Group, list[Future[Score]]]] = {}
 
     while True:
@@ -35,7 +40,8 @@ def work(plan: Plan, rank: int, link: Link) -> None:
         if isinstance(event, list):
             for row in event:
                 group = row.group()
-                scoring[row] = group, pool.submit(group)
+                by_model = row.decode(MODEL_SCORES, list[Score]) if plan.reward_model else []
+                scoring[row] = group, pool.submit(group, by_model)
                 for future in scoring[row][1]:
                     future.add_done_callback(lambda _, row=row: events.put(row))  # type: ignore[misc]
         elif event in scoring and all(future.done() for future in scoring[event][1]):

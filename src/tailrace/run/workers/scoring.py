@@ -1,65 +1,142 @@
-"""What the reward and validation workers share: a group's responses through the pool of scoring processes."""
+"""What the reward and validation workers share: a group's responses through each part of the reward, to one score."""
 
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
 from functools import partial
-from typing import Any
+from typing import Self
 
 from tailrace.config import scrub
 from tailrace.config.settings import Settings
-from tailrace.group import Group, Response
-from tailrace.rewards import Case, Score, ScoringPool
+from tailrace.group import Group
+from tailrace.rewards import Score, ScoringPool
+from tailrace.rewards.judge.scorer import Judge
+from tailrace.rewards.limit import Limit
+from tailrace.rewards.parts import Part, combine, parts_of, stands_alone
+from tailrace.run.messages import AskForPlace, ReleasePlace
+from tailrace.run.plan import Plan
+from tailrace.run.workers import cases
+from tailrace.run.workers.link import Link
+from tailrace.usercode.pool import complete
+
+
+def open_scoring(plan: Plan, link: Link, *, validating: bool = False) -> "Scoring":
+    """The supervisor keeps the places of `reward.max_concurrent`, and hears that a wait for the judge is no stall."""
+    limit = None
+    if plan.settings.reward.max_concurrent:
+        limit = Limit(partial(link.send, AskForPlace()), partial(link.send, ReleasePlace()))
+        link.on_places = limit.grant
+
+    def on_progress() -> None:
+        link.progress += 1
+
+    return Scoring(plan.settings, plan.group_rewards, limit, on_progress, validating=validating)
 
 
 class Scoring:
-    def __init__(self, settings: Settings) -> None:
-        reward, self._settings = settings.reward, settings
-        self._pool: ScoringPool | None = None
-        if settings.calls_scorer:
-            self._pool = ScoringPool(
-                reward.function,
+    """`by_group` names the functions in TRL's form. In validation a judge never ranks: that mean is always a half."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        by_group: Collection[str] = (),
+        limit: Limit | None = None,
+        on_progress: Callable[[], None] = lambda: None,
+        *,
+        validating: bool = False,
+    ) -> None:
+        reward = settings.reward
+        self._settings, self._by_group, self._on_progress = settings, by_group, on_progress
+        self._parts = parts_of(settings)
+        self._ranks = reward.judge.mode == "rank" and not validating
+        self._judge = Judge(reward, limit, on_progress) if any(part.kind == "judge" for part in self._parts) else None
+        self._pools = {
+            part.name: ScoringPool(
+                part.function,
                 reward.kwargs,
                 processes=reward.workers,
                 timeout_s=reward.timeout_s,
                 scrub=partial(scrub, settings=settings),
+                limit=limit,
+                part="" if stands_alone(self._parts) else part.name,
             )
+            for part in self._parts
+            if part.kind == "function"
+        }
 
-    def submit(self, group: Group) -> list[Future[Score]]:
-        return [self._submit(group, response) for response in group.responses]
+    def __enter__(self) -> Self:
+        return self
 
-    def _submit(self, group: Group, response: Response) -> Future[Score]:
-        episode, known = response.episode, Future[Score]()
-        if episode and episode.problem:
-            known.set_result(Score(None, problem=episode.problem, brought_down=episode.provoked))
-        elif self._pool:
-            # A built-in scorer reads the last number or box, which must be the model's own and not a tool's.
-            text = episode.turns[-1] if episode and self._settings.scorer_is_built_in else response.text
-            details = _extra_info(group.prompt.extra_info, response)
-            return self._pool.submit(Case(group.prompt.data_source, text, group.prompt.ground_truth, details))
-        elif episode and self._settings.rewarded:
-            known.set_result(Score(episode.reward, {"acc": episode.reward}))
-        else:
-            known.set_result(Score(None))
-        return known
+    def __exit__(self, *_: object) -> None:
+        for pool in self._pools.values():
+            pool.close()
+        if self._judge:
+            self._judge.close()
+
+    def submit(self, group: Group, by_model: Sequence[Score] = ()) -> list[Future[Score]]:
+        """`by_model` is what `reward.model` has given each response."""
+        futures = {
+            index: _known(Score(None, problem=episode.problem, brought_down=episode.provoked))
+            for index, response in enumerate(group.responses)
+            if (episode := response.episode) and episode.problem
+        }
+        well = [index for index in range(len(group.responses)) if index not in futures]
+        parts = [part for part in self._parts if well and part.applies_to(group.prompt.data_source)]
+        by_part = [self._submit(part, group, well, by_model) for part in parts]
+        for place, index in enumerate(well):
+            own = [each[place] for each in by_part]
+            futures[index] = own[0] if own and stands_alone(self._parts) else _summed(parts, own)
+            for future in own:
+                future.add_done_callback(lambda _: self._on_progress())
+        return [futures[index] for index in range(len(group.responses))]
+
+    def _submit(self, part: Part, group: Group, indexes: list[int], by_model: Sequence[Score]) -> list[Future[Score]]:
+        prompt, responses, settings = group.prompt, [group.responses[index] for index in indexes], self._settings
+        if part.kind == "model":
+            return [_known(by_model[index]) for index in indexes]
+        if part.kind == "environment":
+            rewards = [response.episode.reward if response.episode else None for response in responses]
+            return [_known(Score(None) if reward is None else Score(reward, {"acc": reward})) for reward in rewards]
+        if part.kind == "judge":
+            assert self._judge
+            shown = [cases.for_judge(prompt, response, settings) for response in responses]
+            if self._ranks:
+                return self._judge.rank(shown, f"{settings.seed}/{prompt.row}/{max(group.versions(), default=0)}")
+            return list(map(self._judge.score, shown))
+        pool = self._pools[part.name]
+        if part.name in self._by_group:
+            return pool.submit_group(cases.for_group_function(group, indexes, settings))
+        return [pool.submit(cases.for_function(prompt, each, settings, built_in=part.built_in)) for each in responses]
 
 
-def _extra_info(row: dict[str, Any], response: Response) -> dict[str, Any]:
-    """The row's own, with the keys that verl adds and with ours. A key of the row that ours hides becomes row/KEY."""
-    episode = response.episode
-    # verl counts the prompt, each turn of the model, and each reply between two of them.
-    num_turns = 2 * len(episode.turns) if episode else 2
-    verl = {"num_turns": num_turns, "rollout_reward_scores": {}, "turn_scores": [], "tool_rewards": []}
-    ours: dict[str, Any] = {
-        "truncated": response.truncated,
-        "response_tokens": response.length,
-        "starts_in_thoughts": response.starts_in_thoughts,
-    }
-    if episode:
-        ours |= {"turns": episode.turns, "tool_calls": episode.calls, "environment_reward": episode.reward}
-    hidden = {f"row/{key}": value for key, value in row.items() if key in ours}
-    return verl | hidden | row | ours
+def _known(score: Score) -> Future[Score]:
+    future = Future[Score]()
+    future.set_result(score)
+    return future
+
+
+def _summed(parts: list[Part], futures: list[Future[Score]]) -> Future[Score]:
+    """It fails as soon as any part does."""
+    if not futures:
+        return _known(Score(None))
+    total = Future[Score]()
+
+    def hear(done: Future[Score]) -> None:
+        try:
+            done.result()
+            scores = [future.result() for future in futures if future.done()]
+        except Exception as error:
+            complete(total, error)
+            return
+        if len(scores) == len(parts):
+            complete(total, combine(list(zip(parts, scores, strict=True))))
+
+    for future in futures:
+        future.add_done_callback(hear)
+    return total
 
 
 def fill_in(group: Group, futures: list[Future[Score]]) -> None:
     for response, future in zip(group.responses, futures, strict=True):
         score = future.result()
         response.reward, response.extras, response.problem = score.value, score.extras, score.problem
+        response.notes = score.notes

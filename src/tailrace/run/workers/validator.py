@@ -20,7 +20,8 @@ from tailrace.run.workers import watchdog
 from tailrace.run.workers.engines import load_policy, model_of
 from tailrace.run.workers.link import Link
 from tailrace.run.workers.models import load_frozen
-from tailrace.run.workers.scoring import Scoring, fill_in
+from tailrace.run.workers.reward_model import RewardModel
+from tailrace.run.workers.scoring import fill_in, open_scoring
 from tailrace.run.workers.sources import open_chat, start_driver
 from tailrace.rundir.samples import Sample
 from tailrace.trainer.frozen import FrozenModel
@@ -30,6 +31,7 @@ def work(plan: Plan, rank: int, link: Link) -> None:
     settings, prompts = plan.settings, list(plan.val_prompts)
     events: SimpleQueue[Event] = SimpleQueue()
     teachers = [load_frozen(plan, number) for number in range(len(plan.teachers))]
+    reward_model = RewardModel(plan, link) if plan.reward_model else None
     # vLLM gives no whole distributions, so beside it the divergence needs a student of its own.
     apart = load_policy(plan) if teachers and settings.rollout.engine == "vllm" else None
     chat = open_chat(plan, settings.rollout.stop)
@@ -40,7 +42,7 @@ def work(plan: Plan, rank: int, link: Link) -> None:
         link.follow_layers(teacher.model.tower_layers + teacher.model.layers)
     if student:
         link.follow_layers(student.tower_layers)
-    scoring = Scoring(settings)
+    scoring = open_scoring(plan, link, validating=True)
     # DAPO's AIME file has each problem 32 times. An environment may make different ones out of rows that look alike.
     problems = [p.row if settings.tools.environment else (*p.tokens, *p.images, repr(p.ground_truth)) for p in prompts]
 
@@ -60,8 +62,9 @@ def work(plan: Plan, rank: int, link: Link) -> None:
             watchdog.tick()
         link.doing("scoring", f"scoring the responses of version {command.version}")
         samples = []
+        by_model = reward_model.score(groups) if reward_model else [[] for _ in groups]
         # All at once: a pool that saw only the first response, and failed on it, would call the function broken.
-        for group, futures in [(group, scoring.submit(group)) for group in groups]:
+        for group, futures in list(zip(groups, map(scoring.submit, groups, by_model), strict=True)):
             link.wait_for(futures)
             fill_in(group, futures)
             samples.append(Sample.of(group))

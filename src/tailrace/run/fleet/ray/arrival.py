@@ -22,6 +22,7 @@ def arrive(role: str, node: str, code: Snapshot, pickled_plan: bytes) -> Plan:
 
 def _with_files(plan: Plan, node: str) -> Plan:
     """Whatever its role, since the node may get any other later on."""
+    from tailrace.model.classifier import fetch_classifier
     from tailrace.model.files import fetch_model
 
     def unshared(key: str, path: object) -> InputError:
@@ -33,7 +34,8 @@ def _with_files(plan: Plan, node: str) -> Plan:
         if name not in plan.hub_models:
             raise unshared(key, folder)
         with naming(f"on node {node}"):
-            return fetch_model(name, revision=folder.name, trust_remote_code=plan.settings.model.trust_remote_code)
+            fetch = fetch_classifier if key == "reward.model" else fetch_model
+            return fetch(name, revision=folder.name, trust_remote_code=plan.settings.model.trust_remote_code)
 
     settings = plan.settings
     if plan.mark and not plan.mark.exists():
@@ -43,4 +45,5 @@ def _with_files(plan: Plan, node: str) -> Plan:
         plan,
         model_folder=model("model.path", plan.model_name or settings.model.path, plan.model_folder),
         teachers=tuple(model("distill.teacher", *teacher) for teacher in teachers),
+        reward_model=plan.reward_model and model("reward.model", settings.reward.model or "", plan.reward_model),
     )

@@ -1,0 +1,95 @@
+"""What each kind of scorer is shown of a group."""
+
+from typing import Any
+
+from tailrace.config.settings import Settings
+from tailrace.data.messages import Message, text_of
+from tailrace.group import Group, Prompt, Response
+from tailrace.rewards.judge.scorer import Submission
+from tailrace.rewards.messages import Case, GroupCase
+from tailrace.rewards.thoughts import StartsInThoughts, after_thoughts
+from tailrace.system.values import unpack
+
+
+def for_function(prompt: Prompt, response: Response, settings: Settings, *, built_in: bool) -> Case:
+    # A built-in scorer reads the last number or box, which must be the model's own and not a tool's.
+    text = response.episode.turns[-1] if response.episode and built_in else response.text
+    details = _extra_info(prompt.extra_info, response)
+    if built_in:
+        return Case(prompt.data_source, text, prompt.ground_truth, details)
+    messages = _given(prompt, response, settings)
+    return Case(prompt.data_source, text, prompt.ground_truth, details, prompt.text, messages)
+
+
+def for_group_function(group: Group, indexes: list[int], settings: Settings) -> GroupCase:
+    """As in TRL, a row whose prompt is plain text has plain completions, and any other has lists of messages."""
+    prompt, turns = group.prompt, group.loss_segments()
+    responses = [group.responses[index] for index in indexes]
+    prompts: list[str | list[Message]] = [_given(prompt, response, settings) for response in responses]
+    completions: list[str | list[Message]] = [_completion(response) for response in responses]
+    if prompt.plain and not settings.multi_turn:
+        prompts, completions = [prompt.text for _ in responses], [response.text for response in responses]
+    paths = [group.path(turns[index][-1])[1:] for index in indexes]
+    ids = [[token for segment in path for token in group.segments[segment].tokens.tolist()] for path in paths]
+    columns = {
+        "data_source": prompt.data_source,
+        "extra_info": prompt.extra_info,
+        "reward_model": {"ground_truth": prompt.ground_truth},
+    }
+    if prompt.ground_truth is not None:
+        columns[settings.data.answer_key] = prompt.ground_truth
+    columns = prompt.extra_info | columns | prompt.columns
+    step = max(group.versions(), default=0)
+    return GroupCase(prompt.data_source, prompts, completions, ids, columns, step, settings.train.steps)
+
+
+def for_judge(prompt: Prompt, response: Response, settings: Settings) -> Submission:
+    """The judge reads what the model said, and not what it thought, as the built-in scorers do."""
+    completion = []
+    for message in _completion(response):
+        if message["role"] == "assistant":
+            text = message["content"]
+            opened = response.starts_in_thoughts and not completion
+            message = message | {"content": after_thoughts(StartsInThoughts(text) if opened else text)}
+        completion.append(message)
+    return Submission(_as_text(_given(prompt, response, settings)), unpack(prompt.ground_truth), completion)
+
+
+def for_classifier(prompt: Prompt, response: Response, settings: Settings) -> list[Message]:
+    given, (first, *rest) = _as_text(_given(prompt, response, settings)), _completion(response)
+    if given[-1]["role"] == "assistant":  # the model has continued that message
+        first = first | {"content": given.pop()["content"] + first["content"]}
+    return [*given, first, *rest]
+
+
+def _given(prompt: Prompt, response: Response, settings: Settings) -> list[Message]:
+    """Return the messages that the model was given before its first turn."""
+    messages = response.transcript.prompt if response.transcript else prompt.messages
+    if settings.data.system_prompt and messages and messages[0]["role"] != "system":
+        return [{"role": "system", "content": settings.data.system_prompt}, *messages]
+    return messages
+
+
+def _completion(response: Response) -> list[Message]:
+    return response.transcript.completion if response.transcript else [{"role": "assistant", "content": response.text}]
+
+
+def _as_text(messages: list[Message]) -> list[Message]:
+    return [message | {"content": text_of(message)} for message in messages]
+
+
+def _extra_info(row: dict[str, Any], response: Response) -> dict[str, Any]:
+    """The row's own, with the keys that verl adds and with ours. A key of the row that ours hides becomes row/KEY."""
+    episode = response.episode
+    # verl counts the prompt, each turn of the model, and each reply between two of them.
+    num_turns = 2 * len(episode.turns) if episode else 2
+    verl = {"num_turns": num_turns, "rollout_reward_scores": {}, "turn_scores": [], "tool_rewards": []}
+    ours: dict[str, Any] = {
+        "truncated": response.truncated,
+        "response_tokens": response.length,
+        "starts_in_thoughts": response.starts_in_thoughts,
+    }
+    if episode:
+        ours |= {"turns": episode.turns, "tool_calls": episode.calls, "environment_reward": episode.reward}
+    hidden = {f"row/{key}": value for key, value in row.items() if key in ours}
+    return verl | hidden | row | ours
