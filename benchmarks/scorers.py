@@ -97,7 +97,7 @@ def check_hostile() -> bool:
     for piece in PIECES:
         flood = piece * (4 * MEGABYTE // len(piece))
         for response in (flood, f"Answer: {flood}", f"#### {flood}", f"\\boxed{{{flood}}}"):
-            floods += [(*timed(name, response, "7"), name, piece) for name in SCORERS]
+            floods += [(*timed(name, response, "7"), name, piece) for name in ENDINGS]
             floods.append((*timed("default", response, "x, 7"), "default", piece))
     seconds, _, name, piece = max(floods)
     print(f"the slowest of {len(floods)} responses of 4 MB: {seconds:.2f} s, for {name} on {piece!r} repeated")

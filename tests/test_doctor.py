@@ -65,16 +65,23 @@ def test_all_is_well(device):
     assert (status, verdict[:11]) == (0, "All is well"), lines
     assert [re.split("  +", line)[:2] for line in lines] == [["ok", check.name] for check in CHECKS]
     assert f"torch {torch.__version__.partition('+')[0]}" in lines[0]
-    assert re.search(rf"{device.type} 0.* of [\d.]+ GiB free", lines[4])
+    assert re.search(rf"{device.type} 0.* of [\d.]+ GiB free", lines[5])
+    assert sys.platform != "linux" or "bubblewrap 0." in lines[4]
     assert re.search(r"\d+ cores to use, [\d.]+ of [\d.]+ GiB of memory free", lines[2])
+
+
+def test_to_have_no_sandbox_is_no_fault(tmp_path, monkeypatch):
+    monkeypatch.setattr(system.bubblewrap, "find", system.bubblewrap.find.__wrapped__)
+    monkeypatch.setattr("shutil.which", lambda *_, **__: None)
+    assert system.sandbox(Place("cpu", 0, tmp_path)).startswith("none, so the code scorer is refused: ")
 
 
 def test_a_torch_that_cannot_be_imported_is_a_finding(tmp_path):
     status, lines = doctor(env=stand_in.environment(tmp_path, stand_in.WITHOUT_CANN))
     assert status == 1
-    assert [line.split()[0] for line in lines] == ["ok"] * 4 + ["FAILED", "|"] + ["skipped"] * 6 + ["Failed:"]
-    assert "torch_npu is installed and cannot be imported: libhccl.so" in lines[4]
-    assert "set_env.sh" in lines[5]
+    assert [line.split()[0] for line in lines] == ["ok"] * 5 + ["FAILED", "|"] + ["skipped"] * 6 + ["Failed:"]
+    assert "torch_npu is installed and cannot be imported: libhccl.so" in lines[5]
+    assert "set_env.sh" in lines[6]
 
 
 @pytest.mark.parametrize(("name", "ranks"), [("hangs", 1), ("hangs_on_each_rank", 2)])

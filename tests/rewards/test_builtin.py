@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from tailrace.rewards.builtin import SCORERS, boxed, by_source, default, exact, gsm8k, math_dapo, numeric
 from tailrace.rewards.function import to_score
 
+OF_ANSWERS = [name for name in SCORERS if name != "code"]  # which has test_code.py
 FORMS = {
     "gsm8k": "So 3 + 4 is 7.\n#### {}",
     "math_dapo": "So 3 + 4 is 7.\nAnswer: {}",
@@ -80,7 +81,7 @@ def test_text_after_the_final_answer_does_not_hide_it(scorer):
     assert matches(scorer, FORMS[scorer].format(42) + "\n" + "more " * 100, "42")
 
 
-@pytest.mark.parametrize("scorer", SCORERS)
+@pytest.mark.parametrize("scorer", OF_ANSWERS)
 def test_an_empty_answer_never_matches(scorer):
     assert not matches(scorer, "", "0")
     assert scorer == "numeric" or not matches(scorer, "", "")
@@ -184,7 +185,7 @@ def test_fractions_match_exactly_when_equal(a: Fraction, b: Fraction):
 @settings(deadline=None, derandomize=True)
 @given(st.lists(st.sampled_from([*"019.,/-e^{}$= \n", "\\frac", "\\boxed{", "####", "Answer:"])).map("".join))
 def test_no_answer_makes_a_scorer_raise(answer):
-    for scorer in SCORERS.values():
+    for scorer in map(SCORERS.get, OF_ANSWERS):
         assert to_score(scorer(answer, "1")).value in (-1, 0, 1)
 
 
@@ -203,7 +204,7 @@ def test_a_heading_does_not_hide_a_stated_answer():
     assert gsm8k("So she earns #### 18. Well done", 18) == gsm8k("#### 18 Dollars", 18) == 1
 
 
-@pytest.mark.parametrize("scorer", SCORERS)
+@pytest.mark.parametrize("scorer", OF_ANSWERS)
 def test_any_answer_of_a_list_is_right(scorer):
     response = "Answer: \\boxed{18}\n#### 18"
     truths = [["18"], [7, 18], ("eighteen", "18"), np.array([18]), np.int64(18), ["7", "8"]]

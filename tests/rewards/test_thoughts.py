@@ -5,6 +5,7 @@ from tailrace.rewards.builtin import SCORERS
 from tailrace.rewards.function import to_score
 from tailrace.rewards.thoughts import StartsInThoughts, opens_thoughts
 
+OF_ANSWERS = [name for name in SCORERS if name != "code"]  # which has test_code.py
 TWELVE, THIRTEEN = (f"\\boxed{{{n}}}\nAnswer: {n}\n#### {n}" for n in (12, 13))
 
 
@@ -12,7 +13,7 @@ def right(scorer, response, truth):
     return to_score(getattr(rewards, scorer)(response, truth)).extras["acc"] == 1
 
 
-@pytest.mark.parametrize("scorer", SCORERS)
+@pytest.mark.parametrize("scorer", OF_ANSWERS)
 @pytest.mark.parametrize(
     "response",
     [
@@ -30,7 +31,7 @@ def test_a_guess_in_thoughts_does_not_count(scorer, response):
     assert not right(scorer, response, 12)
 
 
-@pytest.mark.parametrize("scorer", SCORERS)
+@pytest.mark.parametrize("scorer", OF_ANSWERS)
 @pytest.mark.parametrize(
     "response", [f"<think>{TWELVE}\nNo.</think>{THIRTEEN}", StartsInThoughts(f"{TWELVE}\nNo.</think>{THIRTEEN}")]
 )

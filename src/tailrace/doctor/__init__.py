@@ -17,6 +17,7 @@ CHECKS = (
     Check("extras", "tailrace.doctor.system:extras"),
     Check("resources", "tailrace.doctor.system:resources"),
     Check("shared memory", "tailrace.doctor.system:shared_memory"),
+    Check("sandbox", "tailrace.doctor.system:sandbox"),
     Check("devices", "tailrace.doctor.devices:devices", ranks=2, vital=True),
     Check("queue", "tailrace.doctor.exchange:queue", ranks=2),
     Check("kernels", "tailrace.doctor.model:kernels"),

@@ -6,6 +6,7 @@ import platform
 import resource
 import shutil
 import sys
+import time
 from importlib import metadata
 
 from packaging.requirements import Requirement
@@ -13,6 +14,7 @@ from packaging.requirements import Requirement
 from tailrace.doctor.examiners import Failure, Place
 from tailrace.system.extras import install_command
 from tailrace.system.resources import free_memory, usable_cores, usable_memory
+from tailrace.usercode.sandbox import Programs, Sandbox, Unavailable, bubblewrap
 
 _FOR_DEVELOPERS = {"dev", "bench"}
 _SHARED_BYTES = 128 << 20  # twice what a container's /dev/shm has by default
@@ -58,6 +60,22 @@ def shared_memory(place: Place) -> str:
     # The devices' own collective libraries keep their buffers there.
     named = f"has {shutil.disk_usage('/dev/shm').free / 2**20:,.0f} MiB free" if os.access("/dev/shm", os.W_OK) else ""
     return f"claimed and mapped {_SHARED_BYTES >> 20} MiB; /dev/shm {named or 'cannot be written to'}"
+
+
+def sandbox(place: Place) -> str:
+    """To have none is no fault, since only a run that scores code needs one."""
+    planted = place.folder / "planted"
+    planted.touch()
+    try:
+        with Programs(Sandbox()) as programs:
+            programs.wait_until_ready()
+            output = programs.run(f"import os; print(os.path.exists({str(planted)!r}))", "", time.monotonic() + 20)
+    except Unavailable as error:
+        return f"none, so the code scorer is refused: {error.cause}"
+    if output.stdout != b"False\n":
+        raise Failure(f"a program in the sandbox should not see {planted}, but its result was {output}")
+    found = bubblewrap.find()
+    return f"bubblewrap {'.'.join(map(str, found.version))} ({found.path}) ran Python, which saw no file of ours"
 
 
 def _needs(extra: str) -> list[Requirement]:

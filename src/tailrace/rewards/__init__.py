@@ -3,7 +3,7 @@
 The scorers are public, each as `NAME(solution_str, ground_truth)`; docs/rewards.md describes them.
 """
 
-from tailrace.rewards.builtin import boxed, default, exact, gsm8k, math_dapo, numeric
+from tailrace.rewards.builtin import boxed, code, default, exact, gsm8k, math_dapo, numeric
 from tailrace.rewards.check import check_reward
 from tailrace.rewards.function import RewardFunction
 from tailrace.rewards.messages import Case, Score
@@ -16,6 +16,7 @@ __all__ = [
     "ScoringPool",
     "boxed",
     "check_reward",
+    "code",
     "default",
     "exact",
     "gsm8k",

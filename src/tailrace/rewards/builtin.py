@@ -1,6 +1,7 @@
 """The built-in scorers. Each is an ordinary reward function, and may be called from any thread.
 
-Each reads only what follows the model's thoughts. A ground truth is text, a number, or a list of accepted answers.
+Each reads only what follows the model's thoughts. A ground truth is text, a number, or a list of accepted answers,
+except that `code` takes tests.
 """
 
 import re
@@ -9,6 +10,7 @@ from numbers import Number
 from typing import Any
 
 from tailrace.errors import InputError
+from tailrace.rewards.code_runner import program_in, runner
 from tailrace.rewards.compare import any_same
 from tailrace.rewards.extract import (
     answer_line,
@@ -23,6 +25,7 @@ from tailrace.rewards.extract import (
 )
 from tailrace.rewards.notation import read
 from tailrace.rewards.thoughts import after_thoughts, never_left_thoughts
+from tailrace.usercode import testcases
 
 _MOST_READ = 250_000  # characters at the end of a response, which bounds the time that searching takes
 
@@ -88,7 +91,15 @@ def default(solution_str: str, ground_truth: Any) -> float:
     return float(any_same(pairs))
 
 
-SCORERS: dict[str, Callable[..., Any]] = {f.__name__: f for f in (gsm8k, math_dapo, boxed, numeric, exact, default)}
+def code(solution_str: str, ground_truth: Any) -> float:
+    """Return 1 if the Python in the last fenced block passes every test in the sandbox, and otherwise 0."""
+    tests = testcases.read_tests(ground_truth)
+    return float(runner.failure(program_in(_said(solution_str)), tests) is None)
+
+
+SCORERS: dict[str, Callable[..., Any]] = {
+    scorer.__name__: scorer for scorer in (gsm8k, math_dapo, boxed, numeric, exact, default, code)
+}
 _SOURCES = SCORERS | {
     "openai/gsm8k": gsm8k,
     "math": math_dapo,
@@ -103,6 +114,8 @@ _SOURCES = SCORERS | {
 def scorer_for(data_source: str) -> Callable[..., Any]:
     if data_source.startswith("aime"):
         return math_dapo
+    if testcases.chooses_code(data_source):
+        return code
     if data_source not in _SOURCES:
         raise InputError(
             f"reward.function: not set, and data_source {data_source!r} has no built-in scorer. "

@@ -1,0 +1,1 @@
+"""Scripts that a session sends into a sandbox, where Tailrace cannot be imported. Each import delays every response."""
