@@ -30,6 +30,14 @@ if TYPE_CHECKING:
 Problem = Literal["timeout", "error"]
 
 
+class GivenSegment(msgspec.Struct, array_like=True):
+    """A `Segment` that the data gives, before it is a tensor."""
+
+    tokens: list[int]
+    parent: int | None
+    response: int | None
+
+
 class Prompt(msgspec.Struct, frozen=True):
     """A row of the data."""
 
@@ -54,6 +62,8 @@ class Prompt(msgspec.Struct, frozen=True):
     """Whether the row's prompt is text, and not a list of messages."""
     columns: dict[str, Any] = {}
     """The row's other columns, packed, where `ground_truth` and `extra_info` do not have them as they were stored."""
+    segments: list[GivenSegment] = []
+    """The whole tree of a transcript or a pair. `responses` then has the text of what follows `tokens`."""
 
 
 class Episode(msgspec.Struct):

@@ -105,7 +105,7 @@ def test_a_missing_column_lists_the_columns_and_names_the_setting(save, load):
         ({"prompt": json.dumps(CHAT[1])}, "'prompt' must be text or a list of messages"),
         ({"prompt": json.dumps({"messages": CHAT})}, "'prompt' must be text or a list of messages"),
         ({"prompt": str([{"from": "human", "value": "a"}])}, "'prompt' is not valid JSON"),
-        ({"prompt": [{"from": "observation", "value": "a"}]}, "a ShareGPT turn must be from"),
+        ({"prompt": [{"from": "narrator", "value": "a"}]}, "a ShareGPT turn must be from"),
         ({"answer": {"text": "a"}}, "a built-in scorer needs text, a number or a list"),
         ({"answer": [["a"]]}, "a built-in scorer needs text, a number or a list"),
         ({"answer": "\ud83d"}, ".*surrogates not allowed"),

@@ -14,13 +14,15 @@ from pydantic import ValidationError
 from pydantic_core import to_jsonable_python
 from ruamel.yaml import YAML
 
-from tailrace.config.settings import PRESETS, Settings
+from tailrace.config.settings import PRESETS, SUPERVISED, Settings
 from tailrace.errors import InputError
 
 DERIVED = "derived"
 
 _CAUSES = ("algorithm.name", "algorithm.overlong_buffer", "train.epochs")
 _DERIVABLE = (*dict.fromkeys(f"algorithm.{name}" for preset in PRESETS.values() for name in preset), "train.steps")
+_DERIVABLE += tuple(f"{section}.{name}" for section, defaults in SUPERVISED["sft"].items() for name in defaults)
+_DERIVABLE += ("train.epochs",)
 # A file that spells out all of these is a run's own, even if it has no list. Nobody would choose each by hand.
 _IN_EVERY_RECORD = {*_CAUSES, "algorithm.value_lr_factor", "distill.jsd_beta", "lora.alpha", "tools.max_concurrent"}
 _EXPLANATION = "# These were not chosen. Unless you edit them above, they follow algorithm.name and the like.\n"
@@ -63,7 +65,9 @@ def _implied(values: Mapping[str, Any]) -> dict[str, Any]:
         settings = Settings.model_validate(causes)
     except ValidationError:  # which the reader explains
         return {}
-    return {key: attrgetter(key)(settings) for key in _DERIVABLE}
+    # The epochs are a cause of the steps, and themselves follow from the algorithm alone.
+    epochs = Settings.model_validate({"algorithm": causes["algorithm"]}).train.epochs
+    return {key: attrgetter(key)(settings) for key in _DERIVABLE} | {"train.epochs": epochs}
 
 
 def _for_yaml(value: Any) -> Any:

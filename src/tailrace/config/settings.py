@@ -66,6 +66,7 @@ Code = Annotated[str | Callable[..., Any], BeforeValidator(_text)]
 
 GROUP_BASELINES = ("grpo", "dr_grpo", "rloo", "reinforce_plus_plus_baseline")
 ADVANTAGES, LOSSES = (*GROUP_BASELINES, "reinforce_plus_plus", "gae"), ("ppo", "gspo", "cispo")
+PAIR_LOSSES = ("dpo", "ipo", "simpo")
 PRESETS: dict[str, dict[str, Any]] = {
     "grpo": {},
     "dapo": {"clip_high": 0.28, "clip_dual": 10.0, "filter_groups": True, "overlong_penalty": 1.0},
@@ -75,6 +76,14 @@ PRESETS: dict[str, dict[str, Any]] = {
     "gspo": {"loss": "gspo", "aggregation": "seq-mean-token-mean", "clip_low": 3e-4, "clip_high": 4e-4},
     "cispo": {"loss": "cispo", "clip_low": 1.0, "clip_high": 4.0, "correction": "ratio"},
     "ppo": {"advantage": "gae"},
+    "sft": {},
+    "dpo": {"loss": "dpo"},
+}
+# The defaults in other sections that the algorithms which sample nothing change.
+_LONG_ROWS = {"data": {"max_prompt_tokens": 4096}, "rollout": {"max_response_tokens": 2048}}
+SUPERVISED: dict[str, dict[str, dict[str, Any]]] = {
+    "sft": _LONG_ROWS | {"train": {"lr": 2e-5}},
+    "dpo": _LONG_ROWS | {"train": {"lr": 1e-6}},
 }
 
 
@@ -109,6 +118,8 @@ class DataSettings(Section):
     """Validation prompts, in the same forms."""
     prompt_key: Annotated[list[str], BeforeValidator(_listed), Field(min_length=1)] = ["prompt"]
     """The column that holds the prompt. Of a list, each row uses the first that it has."""
+    completion_key: str = "completion"
+    """With `algorithm=sft`, the column that holds what the model should write after the prompt."""
     answer_key: str = "answer"
     """The column that holds the right answer, in files that are not in verl's layout."""
     max_prompt_tokens: Count = 1024
@@ -249,12 +260,18 @@ class EvalSettings(Section):
 
 
 class AlgorithmSettings(Section):
-    name: Literal["grpo", "dapo", "dr_grpo", "rloo", "reinforce_plus_plus", "gspo", "cispo", "ppo"] = "grpo"
-    """A preset, which changes the defaults of the settings below."""
+    name: Literal["grpo", "dapo", "dr_grpo", "rloo", "reinforce_plus_plus", "gspo", "cispo", "ppo", "sft", "dpo"] = (
+        "grpo"
+    )
+    """A preset, which changes the defaults below. `sft` and `dpo` train on the data's own responses."""
     advantage: Annotated[Code, _one_of(ADVANTAGES)] = "grpo"
     """`grpo`, `dr_grpo`, `rloo`, `reinforce_plus_plus`, `reinforce_plus_plus_baseline`, `gae` or `file.py:name`."""
-    loss: Annotated[Code, _one_of(LOSSES)] = "ppo"
-    """`ppo`, `gspo`, `cispo` or `file.py:name`."""
+    loss: Annotated[Code, _one_of((*LOSSES, *PAIR_LOSSES))] = "ppo"
+    """`ppo`, `gspo`, `cispo` or `file.py:name`. With `algorithm=dpo`, it is `dpo`, `ipo` or `simpo`."""
+    beta: Positive | None = None
+    """The scale of a pair's margin under `algorithm=dpo`. By default 0.1, or 2 for `simpo`."""
+    simpo_gamma: Amount = 0.5
+    """The margin that `simpo` aims for."""
     aggregation: Literal[
         "token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"
     ] = "token-mean"
@@ -305,6 +322,10 @@ class AlgorithmSettings(Section):
             return given
         implied = {"overlong_penalty": 1.0} if given.get("overlong_buffer") else {}
         return PRESETS.get(str(given.get("name")), {}) | implied | given
+
+    @property
+    def pair_beta(self) -> float:
+        return self.beta or (2.0 if self.loss == "simpo" else 0.1)
 
 
 class TrainSettings(Section):
@@ -459,14 +480,50 @@ class Settings(Section):
     log: LogSettings = LogSettings()
     _origins: Origins = PrivateAttr(default_factory=Origins)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _supervised_defaults_under_what_is_given(cls, given: Any) -> Any:
+        algorithm = given.get("algorithm") if isinstance(given, dict) else None
+        if not isinstance(algorithm, dict) or str(algorithm.get("name")) not in SUPERVISED:
+            return given
+        filled = dict(given)
+        for section, defaults in SUPERVISED[algorithm["name"]].items():
+            if isinstance(own := given.get(section, {}), dict):
+                unbounded = section == "train" and not own.keys() & {"steps", "epochs"}
+                filled[section] = defaults | ({"epochs": 1} if unbounded else {}) | own
+        return filled
+
+    @property
+    def supervised(self) -> bool:
+        """Whether it trains on transcripts or pairs. Only validation may then generate, and be scored."""
+        return self.algorithm.name in SUPERVISED
+
+    @property
+    def generates(self) -> bool:
+        """Whether the responses that it trains on are the model's own, so that rollout has an engine."""
+        return not self.supervised and self.distill.response_key is None
+
+    @property
+    def validation_generates(self) -> bool:
+        return self.rewarded or not self.supervised
+
+    @property
+    def temperature(self) -> float:
+        """What every model's logits are divided by in training."""
+        return 1.0 if self.supervised else self.rollout.temperature
+
     @property
     def origins(self) -> Origins:
         return self._origins
 
     @property
     def rewarded(self) -> bool:
-        """Whether responses are scored at all."""
-        return self.reward.function != "none" or self.reward.has_judge_or_model
+        """Whether responses are scored at all. A supervised run's are only if a reward is named."""
+        if self.reward.has_judge_or_model:
+            return True
+        if self.supervised and self.reward.function is None:
+            return bool(self.tools.environment)
+        return self.reward.function != "none"
 
     @property
     def calls_scorer(self) -> bool:
@@ -484,7 +541,9 @@ class Settings(Section):
 
     @property
     def policy_coef(self) -> float:
-        return 0.0 if not self.rewarded else self.distill.task_coef if self.distill.teacher else 1.0
+        if self.supervised or not self.rewarded:
+            return 0.0
+        return self.distill.task_coef if self.distill.teacher else 1.0
 
     @property
     def has_value_head(self) -> bool:
@@ -492,12 +551,14 @@ class Settings(Section):
 
     @property
     def has_reference(self) -> bool:
+        if self.supervised:
+            return self.algorithm.name == "dpo" and self.algorithm.loss != "simpo"
         return bool(self.algorithm.kl_coef or self.algorithm.kl_reward_coef)
 
     @property
     def reuses_image_features(self) -> bool:
         """Whether the trainers and the reference take those from the rollout, and so need no vision tower."""
-        return not self.model.train_vision and self.distill.response_key is None
+        return not self.model.train_vision and self.generates
 
     @property
     def multi_turn(self) -> bool:

@@ -18,6 +18,7 @@ from tailrace.system.values import pack
 # The columns that are looked for when none is named. A run's config.yaml spells them out, so they need not exist.
 ANSWER = "answer"
 IMAGES, IMAGE = "images", "image"
+TRANSCRIPTS, CHOSEN, REJECTED = ("messages", "conversations"), "chosen", "rejected"
 
 
 class Example(msgspec.Struct, frozen=True):
@@ -44,11 +45,19 @@ class Layout(msgspec.Struct, frozen=True):
 
     def check_columns(self, columns: list[str]) -> None:
         """Refuse a file that lacks a column which each file needs."""
+        try:
+            if not any(key in self._respelt(columns) for key in self.prompt_keys):
+                wanted = " or ".join(map(repr, self.prompt_keys))
+                raise ValueError(f"no column {wanted}; {listed(columns)}. Name the prompt's with data.prompt_key")
+            self.check_answer_column(columns)
+        except ValueError as error:
+            if self.response_key is None and (found := layout_of(columns, ())):
+                raise ValueError(f"{error}. As it is, the file has {found}") from None
+            raise
+
+    def check_answer_column(self, columns: list[str]) -> None:
         found = listed(columns)
         columns = self._respelt(columns)
-        if not any(key in columns for key in self.prompt_keys):
-            wanted = " or ".join(map(repr, self.prompt_keys))
-            raise ValueError(f"no column {wanted}; {found}. Name the prompt's with data.prompt_key")
         needs_answer = self.require_answer or self.answer_key != ANSWER
         if needs_answer and self.answer_key not in columns and "reward_model" not in columns:
             raise ValueError(f"no column {self.answer_key!r}; {found}. Name the answer's with data.answer_key")
@@ -62,6 +71,12 @@ class Layout(msgspec.Struct, frozen=True):
     def parse(self, stored: Row, columns: list[str], folder: Path) -> Example:
         """`columns` and `folder` are those of the row's file."""
         check_depth(stored)
+        row = self.respelt_row(stored)
+        messages, images = self._pop_messages(row, self._pop_images(row, columns, folder))
+        return self.example(stored, columns, row, messages, images)
+
+    def respelt_row(self, stored: Row) -> Row:
+        """Return a copy with the columns' usual names. One with a video or a sound is refused."""
         row = dict(zip(self._respelt(stored), stored.values(), strict=True))
         for column in ("videos", "audios"):
             if row.get(column) and not is_blank(row[column]) and row[column] != "[]":
@@ -69,12 +84,17 @@ class Layout(msgspec.Struct, frozen=True):
         for column in ("video", "audio"):
             if isinstance(row.get(column), dict) and row[column].keys() & {"bytes", "path"}:  # the hub's form
                 raise ValueError(f"it has {column}, and only text and images are supported")
+        return row
 
-        responses = [] if self.response_key is None else _responses(row.get(self.response_key), self.response_key)
-        answer = row.get(self.answer_key)
-        answer_was_named = self.answer_key != ANSWER and self.answer_key in row
-        texts = [value for key in self.prompt_keys if isinstance(value := row.get(key), str | int | float)]
-        messages, images = self._pop_messages(row, self._pop_images(row, columns, folder))
+    def example(
+        self, stored: Row, columns: list[str], row: Row, messages: list[Message], images: list[Reference]
+    ) -> Example:
+        """Add what the rest says. `row` is what is left of the stored row without its prompt and its images."""
+        whole = self.respelt_row(stored)
+        responses = [] if self.response_key is None else _responses(whole.get(self.response_key), self.response_key)
+        answer = whole.get(self.answer_key)
+        answer_was_named = self.answer_key != ANSWER and self.answer_key in whole
+        texts = [value for key in self.prompt_keys if isinstance(value := whole.get(key), str | int | float)]
         tools = as_json(as_nested(row.pop("tools", None), "tools", list)) or None
         source = source_name(row.pop("data_source", None))
         extra_info = as_nested(row.pop("extra_info", None), "extra_info", dict)
@@ -128,8 +148,9 @@ class Layout(msgspec.Struct, frozen=True):
         if ends_with_assistant(messages) and not self.continue_final_message:
             raise ValueError(
                 f"the last message of {key!r} is the assistant's. For the model to continue it, set "
-                "data.template_options.continue_final_message=true. To train on it, move it to a column of its own "
-                "and name that with distill.response_key. Otherwise remove it"
+                "data.template_options.continue_final_message=true. To train on such a transcript, set algorithm=sft. "
+                "To distil on it, move it to a column of its own and name that with distill.response_key. Otherwise "
+                "remove it"
             )
         if ends_with_assistant(messages) and (role := messages[-1]["role"]) != "assistant":
             raise ValueError(f"to be continued, the last message of {key!r} needs the role 'assistant', not {role!r}")
@@ -139,9 +160,30 @@ class Layout(msgspec.Struct, frozen=True):
 
     def _respelt(self, columns: Collection[str]) -> list[str]:
         """A spreadsheet's `Answer` stands for `answer`, unless that is there too."""
-        keys = (IMAGES, IMAGE, *self.prompt_keys, self.answer_key, self.response_key)
+        keys = self._keys()
         absent = {key.casefold(): key for key in keys if key and key not in columns}
         return [column if column in keys else absent.pop(column.casefold(), column) for column in columns]
+
+    def _keys(self) -> tuple[str | None, ...]:
+        return IMAGES, IMAGE, *self.prompt_keys, self.answer_key, self.response_key
+
+
+def layout_of(columns: Collection[str], prompt_keys: Collection[str]) -> str | None:
+    """Name the layout that these columns have, and the algorithm that it is for."""
+    names = {name.casefold() for name in columns}
+    if {CHOSEN, REJECTED} <= names:
+        return "the layout of preference pairs, which is for algorithm=dpo"
+    if {"prompt", "completion", "label"} <= names:
+        return "the layout of unpaired preferences, which no algorithm here takes"
+    if {"prompt", "completion"} <= names:
+        return "the layout of prompts and completions, which is for algorithm=sft"
+    if "messages" in names:
+        return "the layout of chat transcripts (messages), which is for algorithm=sft"
+    if "conversations" in names:
+        return "ShareGPT's layout of transcripts, which is for algorithm=sft"
+    if names.intersection(key.casefold() for key in prompt_keys):
+        return "the layout of prompts with no responses, which is for reinforcement learning, such as algorithm=grpo"
+    return None
 
 
 def listed(columns: list[str]) -> str:

@@ -27,7 +27,9 @@ _OBJECT_AS_TEXT = re.compile(
 )
 
 
-def as_messages(value: Any, column: str, images: list[Reference] | None) -> tuple[list[Message], list[Reference]]:
+def as_messages(
+    value: Any, column: str, images: list[Reference] | None, *, may_be_blank: bool = False, finds_images: bool = True
+) -> tuple[list[Message], list[Reference]]:
     """Return the messages and all their images. `images` are those of the row's column, or None if there is none."""
     if not isinstance(value, list | dict):
         value = as_text(value) or ""
@@ -41,10 +43,19 @@ def as_messages(value: Any, column: str, images: list[Reference] | None) -> tupl
     in_parts: list[Reference | None] = []
     messages = [_message(as_json(_without_images(message, in_parts))) for message in value]
     if in_parts:
-        return messages, _filled(in_parts, images or [])
-    if not any(message["content"].strip() for message in messages):
+        return messages, _filled(in_parts, images or []) if finds_images else []
+    if not may_be_blank and not any(message["content"].strip() for message in messages):
         raise ValueError(f"no prompt in {column!r} (data.prompt_key)")
     return (messages, []) if images is None else (_with_images(messages, len(images)), images)
+
+
+def holds_messages(value: Any) -> bool:
+    """Whether a cell has a list of messages, as such or as JSON text."""
+    return bool(_LIST_AS_TEXT.match(value) if isinstance(value, str) else isinstance(value, list) and value)
+
+
+def image_count(message: Message) -> int:
+    return 0 if isinstance(message["content"], str) else message["content"].count(_IMAGE)
 
 
 def text_of(message: Message) -> str:
@@ -59,7 +70,11 @@ def with_text(message: Message, before: str = "", after: str = "") -> Message:
 
 
 def ends_with_assistant(messages: list[Message]) -> bool:
-    return messages[-1]["role"].strip().casefold() in _ASSISTANT_ROLES
+    return is_assistant(messages[-1])
+
+
+def is_assistant(message: Message) -> bool:
+    return message["role"].strip().casefold() in _ASSISTANT_ROLES
 
 
 def _message(message: Any) -> Message:
@@ -70,9 +85,16 @@ def _message(message: Any) -> Message:
             return {**message, "content": _content(parts)}
         case {"role": str(), "tool_calls": list()} if "content" not in message:
             return {**message, "content": ""}
+        case {"from": "function_call", "value": str(text)}:
+            calls = as_nested(text if text.lstrip().startswith("[") else f"[{text}]", "function_call", list)
+            functions = [{"type": "function", "function": call} for call in calls]
+            return {"role": "assistant", "content": "", "tool_calls": functions}
+        case {"from": "observation" | "tool", "value": str(text)}:
+            return {"role": "tool", "content": text}
         case {"from": str(speaker), "value": str(text)}:
             if speaker.casefold() not in _SHAREGPT_ROLES:
-                raise ValueError(f"a ShareGPT turn must be from {', '.join(_SHAREGPT_ROLES)}, not {speaker!r:.80}")
+                known = ", ".join([*_SHAREGPT_ROLES, "function_call", "observation", "tool"])
+                raise ValueError(f"a ShareGPT turn must be from {known}, not {speaker!r:.80}")
             return {"role": _SHAREGPT_ROLES[speaker.casefold()], "content": text}
     raise ValueError(f"a message needs a 'role' and text as its 'content', not {message!r:.80}")
 

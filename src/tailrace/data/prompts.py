@@ -5,7 +5,7 @@ import logging
 import random
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from itertools import accumulate
@@ -68,6 +68,7 @@ class PromptSet:
         self._layout = Layout(prompt_keys, answer_key, require_answer, response_key, continues)
         self._template = Template(tokenizer, system_prompt, options, vision)
         self._vision, self._image_reader = vision, ImageReader()
+        self._prepare()
         self._rows_with_images: list[int] = []  # among those that are checked at the start
         self._warned_of_marks = False
         self.has_images = False
@@ -101,6 +102,12 @@ class PromptSet:
         if images and not self.has_images:
             with self._naming(row):
                 raise ValueError("it has an image, but no row that was checked at the start has: move it to the top")
+        return self._prompt(row, example, images)
+
+    def _prepare(self) -> None:
+        """A subclass sets itself up here, before any row is read."""
+
+    def _prompt(self, row: int, example: Example, images: list[ImageFile]) -> Prompt | None:
         tokens = self._tokens(row, example, images)
         if tokens is None or len(tokens) > self._max_tokens:
             return None
@@ -195,11 +202,10 @@ class PromptSet:
         self._check_answers(path, self._sampled(rows), "sampled rows")
 
     def _checked(self, rows: range) -> Iterator[tuple[int, Example]]:
-        # A template refuses a conversation for its roles or its tools, so one of each shape is enough to try.
         shapes = set()
         for row in rows:
             if example := self._example(row):
-                shape = (bool(example.tools), *((each["role"], type(each["content"])) for each in example.messages))
+                shape = self._shape(example)
                 if shape not in shapes and self._tokens(row, example):
                     shapes.add(shape)
                 if example.images:
@@ -208,6 +214,10 @@ class PromptSet:
                 else:
                     self._warn_of_marks(row, example)
                 yield row, example
+
+    def _shape(self, example: Example) -> Hashable:
+        """A template refuses a conversation for its roles or its tools, so one of each shape is enough to try."""
+        return bool(example.tools), *((each["role"], type(each["content"])) for each in example.messages)
 
     def _warn_of_marks(self, row: int, example: Example) -> None:
         """The images may be in a column of another name, and the model would then be trained blind."""

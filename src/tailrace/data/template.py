@@ -5,11 +5,12 @@ import json
 import re
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
+from itertools import groupby
 from os.path import commonprefix
 from typing import TYPE_CHECKING, Any
 
 from tailrace.data.layout import Message
-from tailrace.data.messages import with_text
+from tailrace.data.messages import text_of, with_text
 from tailrace.errors import InputError
 from tailrace.model.chat import (
     MARK,
@@ -55,7 +56,19 @@ class Template:
     def render(self, messages: list[Message], tools: list[Any] | None, sizes: Sequence[Size] = ()) -> list[int]:
         return self.prompt_tokens(self.prompt_text(messages, tools, sizes))
 
-    def prompt_text(self, messages: list[Message], tools: list[Any] | None, sizes: Sequence[Size] = ()) -> str:
+    @cached_property
+    def exists(self) -> bool:
+        """Whether there is a chat template at all. A base model may have none."""
+        return has_template(self._tokenizer, self._options)
+
+    def prompt_text(
+        self,
+        messages: list[Message],
+        tools: list[Any] | None,
+        sizes: Sequence[Size] = (),
+        *,
+        add_generation_prompt: bool = True,
+    ) -> str:
         """`sizes` has the width and the height of each image in the messages."""
         if self._system_prompt and messages[0]["role"] != "system":
             if self._drops_system_message:
@@ -73,7 +86,7 @@ class Template:
         if self._media_tokens:
             messages, tools = self.without_media_tokens(messages), self.without_media_tokens(tools)
         if not sizes:
-            return self._text(messages, tools)
+            return self._text(messages, tools, add_generation_prompt)
         assert self._vision is not None
         if not has_template(self._tokenizer, self._options):
             placeholder = self._vision.processor.placeholder
@@ -81,7 +94,21 @@ class Template:
                 message | {"content": "".join(part.get("text", placeholder) for part in as_parts(message["content"]))}
                 for message in messages
             ]
-        return self._vision.expand(self._text(messages, tools), sizes)
+        return self._vision.expand(self._text(messages, tools, add_generation_prompt), sizes)
+
+    def bare_text(self, messages: list[Message], *, add_generation_prompt: bool) -> str:
+        """Render messages with no system prompt and no tools."""
+        return self._text(self.without_media_tokens(messages), None, add_generation_prompt)
+
+    def with_tools_as_text(self, messages: list[Message]) -> list[Message]:
+        """If the template knows no tools, spell calls and results as the model is told to, and as `reply` does."""
+        if not any(each["role"] == "tool" or each.get("tool_calls") for each in messages) or self._knows_tools:
+            return messages
+        spelled = []
+        for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
+            own = list(run)
+            spelled += [_results_as_text(own)] if are_results else map(_calls_as_text, own)
+        return spelled
 
     def prompt_tokens(self, text: str) -> list[int]:
         if not (tokens := self.encode(text)):
@@ -124,8 +151,7 @@ class Template:
         rewrite it, as Qwen3's does with earlier thoughts.
         """
         if messages[0]["role"] == "tool" and not self._knows_tools:
-            results = "\n".join(f"<tool_response>\n{message['content']}\n</tool_response>" for message in messages)
-            messages = [{"role": "user", "content": results}]
+            messages = [_results_as_text(messages)]
         _, mark, text = self._text([QUESTION, TURN, *messages]).partition(MARK)
         if not mark:
             raise ValueError("the chat template leaves out the model's earlier turns")
@@ -198,8 +224,22 @@ class Template:
     def _drops_system_message(self) -> bool:
         return MARK not in self._text([{"role": "system", "content": MARK}, QUESTION]).lower()
 
-    def _text(self, messages: list[Message], tools: list[Any] | None = None) -> str:
-        return chat_text(self._tokenizer, messages, self._options | {"tools": tools})
+    def _text(self, messages: list[Message], tools: list[Any] | None = None, add_generation_prompt: bool = True) -> str:
+        options = self._options | {"tools": tools}
+        return chat_text(self._tokenizer, messages, options, add_generation_prompt=add_generation_prompt)
+
+
+def _results_as_text(messages: list[Message]) -> Message:
+    results = "\n".join(f"<tool_response>\n{text_of(message)}\n</tool_response>" for message in messages)
+    return {"role": "user", "content": results}
+
+
+def _calls_as_text(message: Message) -> Message:
+    if not message.get("tool_calls"):
+        return message
+    calls = [{key: call["function"][key] for key in ("name", "arguments")} for call in message["tool_calls"]]
+    lines = [text_of(message), *(f"<tool_call>{json.dumps(call, ensure_ascii=False)}</tool_call>" for call in calls)]
+    return {"role": message["role"], "content": "\n".join(filter(None, lines))}
 
 
 def _broken_up(text: str, tokens: list[str]) -> str:

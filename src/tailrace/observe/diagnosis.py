@@ -25,10 +25,36 @@ def diagnose(lines: Lines, settings: Settings, *, shared_cores: bool) -> list[Fi
     """`shared_cores` says that all the workers compute on one CPU, where an idle one lends its cores."""
     if not (steps := [line for line in lines if line["step"]]):
         return []
+    if settings.supervised:
+        return list(_supervised(lines, steps, settings))
     recent = steps[-_STEPS:]
     pace = _pace(steps[1:][-_STEPS:] or steps, settings, shared_cores)  # the first step waits for an empty pipe to fill
     warnings = [*_no_signal(recent, settings), *_cut_off(recent, settings), *_drift(steps, settings)]
     return [Finding(pace, warning=False), *map(Finding, [*warnings, *_losses(recent, settings)])]
+
+
+def _supervised(lines: Lines, steps: Lines, settings: Settings) -> Iterator[Finding]:
+    recent = steps[1:][-_STEPS:] or steps
+    idle = fmean([line["idle/trainer"] for line in recent], [line["step_time_s"] for line in recent])
+    pace = f"Training sets the pace: {_lately(recent)} the trainers were idle {idle:.0%} of the time."
+    if idle > 2 * _BEHIND:
+        stage = "the reference" if settings.has_reference and not settings.lora.rank else "reading the rows"
+        pace = (
+            f"The trainers wait for {stage} or for validation: {_lately(recent)} they were idle {idle:.0%} of the time."
+        )
+    yield Finding(pace, warning=False)
+    losses = [(line["val/loss"], line["step"]) for line in lines if line.get("val/loss") is not None]
+    if losses and losses[-1][0] > 1.1 * min(losses)[0]:
+        yield Finding(
+            f"The held-out loss has risen, from {min(losses)[0]:.4g} at step {min(losses)[1]} to {losses[-1][0]:.4g} "
+            f"at step {losses[-1][1]}. Lower train.lr or train.epochs, or train on more rows."
+        )
+    overlong = steps[-1]["prompts/overlong"]  # the count begins again at a resume, so this share is never too high
+    if overlong > 0.1 * (overlong + _total(steps, "groups/trained")):
+        yield Finding(
+            f"Many rows are too long: {overlong:,} were skipped, which favours short responses. Raise "
+            "data.max_prompt_tokens or rollout.max_response_tokens."
+        )
 
 
 def idle_shares(lines: Lines) -> tuple[float, float]:

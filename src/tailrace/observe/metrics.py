@@ -12,6 +12,8 @@ Metrics = dict[str, int | float | None]
 
 _STEP_NAMES = ("mean", "std", "errors", "timeouts")
 _VALIDATION_NAMES = ("prompts", "missing", "truncated", "kl", "stderr")
+_OF_SAMPLING = ("reward/", "staleness/", "rollout/", "idle/rollout", "clip_fraction", "response_length/truncated")
+_OF_SAMPLING += ("groups/no_signal",)
 
 
 def step_metrics(step: int, groups: Sequence[Group]) -> Metrics:
@@ -32,10 +34,18 @@ def step_metrics(step: int, groups: Sequence[Group]) -> Metrics:
     }
 
 
-def validation_metrics(groups: Sequence[Group], *, rewarded: bool = True, problems: Sequence[Hashable] = ()) -> Metrics:
+def without_sampling(line: Metrics) -> Metrics:
+    """Leave out what means nothing where the responses are neither sampled nor scored."""
+    return {key: value for key, value in line.items() if not key.startswith(_OF_SAMPLING)}
+
+
+def validation_metrics(
+    groups: Sequence[Group], *, rewarded: bool = True, problems: Sequence[Hashable] = (), beside: Collection[str] = ()
+) -> Metrics:
     """An unscored response counts in every mean as 0, or as the lowest value of the others if that is less.
 
     `problems` has for each group a key, equal for rows that pose the same one. It turns on mean@k and pass@k.
+    `beside` are the keys of the run's other validation metrics, which no scorer's extra may take.
     """
     responses = [response for group in groups for response in group.responses]
     metrics: Metrics = {
@@ -57,7 +67,7 @@ def validation_metrics(groups: Sequence[Group], *, rewarded: bool = True, proble
         metrics |= {f"val/{source}/score": fmean(rewards) for source, rewards in by_source.items()}
     if problems:
         metrics |= _at_k(groups, problems)
-    taken = [*_VALIDATION_NAMES, *(key.removeprefix("val/") for key in metrics)]
+    taken = [*_VALIDATION_NAMES, *(key.removeprefix("val/") for key in (*metrics, *beside))]
     return {**_beside("val", _validation_extras(groups), taken=taken), **metrics}
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import logging
+import math
 import os
 import re
 import sys
@@ -19,6 +20,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from tailrace.config.settings import SUPERVISED
+
 _FIGURES = {
     "reward/mean": "reward {:.3f}",
     "distill/kl": "teacher KL {:.3f}",
@@ -27,7 +30,9 @@ _FIGURES = {
     "idle/trainer": "trainer idle {:.0%}",
     "idle/rollout": "rollout idle {:.0%}",
 }
+_SUPERVISED = {"loss": "loss {:.4f}", "dpo/accuracy": "accuracy {:.0%}", "dpo/margin": "margin {:.3f}"}
 _VALIDATION = {"val/score": "score {:.3f}", "val/kl": "teacher KL {:.3f}"}
+_HELD_OUT = {"val/loss": "loss {:.4f}", "val/accuracy": "preference accuracy {:.0%}"}
 _BLOCKS = "▁▂▃▄▅▆▇█"
 
 
@@ -77,8 +82,14 @@ class _Output:
 class TerminalView(logging.Handler):
     """While open it also shows the package's log records, which would otherwise tear the panel."""
 
-    def __init__(self, console: Console | None = None) -> None:
+    def __init__(self, console: Console | None = None, *, algorithm: str = "") -> None:
         super().__init__()
+        self._trend_of, self._step_forms, self._validation_forms = "reward/mean", _FIGURES, _VALIDATION
+        if algorithm in SUPERVISED:
+            # A scorer's own `accuracy` is not that of pairs.
+            held_out = _HELD_OUT if algorithm == "dpo" else {"val/loss": _HELD_OUT["val/loss"]}
+            self._trend_of, self._step_forms = "loss", _SUPERVISED | _FIGURES
+            self._validation_forms = held_out | _VALIDATION
         self._console = console or Console(
             file=cast(TextIO, _Output(sys.stdout)) if sys.stdout else None, highlight=False
         )
@@ -113,15 +124,15 @@ class TerminalView(logging.Handler):
 
     def step(self, metrics: Mapping[str, Any]) -> None:
         self._step = metrics["step"]
-        if metrics["reward/mean"] is not None:
-            self._rewards.append(metrics["reward/mean"])
+        if metrics[self._trend_of] is not None and math.isfinite(metrics[self._trend_of]):
+            self._rewards.append(metrics[self._trend_of])
         self._step_times.append(metrics["step_time_s"])
-        self._figures = "  ".join(_shown(_FIGURES, metrics))
+        self._figures = "  ".join(_shown(self._step_forms, metrics))
         if not self._live:
             self.say(f"step {self._step}/{self._last_step}  {self._figures}  {self._eta()}")
 
     def validation(self, step: int, metrics: Mapping[str, Any]) -> None:
-        figures = ", ".join(_shown(_VALIDATION, metrics)) or "score missing"
+        figures = ", ".join(_shown(self._validation_forms, metrics)) or "score missing"
         line = f"validation at step {step}: {figures} on {metrics['val/prompts']} prompts"
         if missing := metrics.get("val/missing"):
             line += f"; {missing} {'response' if missing == 1 else 'responses'} had no score, and counted as wrong"

@@ -1,10 +1,22 @@
-"""The source for responses that the data gives. It needs no engine, and only tokenises them."""
+"""The sources for responses that the data gives. They need no engine."""
 
-from tailrace.group import Group, Prompt
+import torch
+
+from tailrace.group import Group, Prompt, Response
 from tailrace.rewards.thoughts import opens_thoughts
 from tailrace.rollout.chat import Chat
 from tailrace.rollout.source import Generate
 from tailrace.rollout.trajectory import Trajectory, as_group
+
+
+def given_group(prompt: Prompt, version: int) -> Group:
+    """Return the record of a transcript or a pair, whose prompt has its whole tree and its responses' text."""
+    group = Group(prompt, [Response(text=text) for text in prompt.responses])
+    for segment in prompt.segments:
+        group.add_segment(torch.tensor(segment.tokens, dtype=torch.int32), segment.parent, segment.response)
+    for response, length in zip(group.responses, group.loss_lengths(), strict=True):
+        response.length, response.versions = length, [(version, length)]
+    return group
 
 
 class DatasetSource:

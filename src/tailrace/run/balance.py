@@ -30,7 +30,7 @@ class Balance:
     def applies(settings: Settings, kind: Kind) -> bool:
         """With no staleness the sides take turns, and given responses need no engine."""
         apart = settings.launcher == "ray" or kind != CPU
-        return apart and settings.max_staleness > 0 and settings.distill.response_key is None
+        return apart and settings.max_staleness > 0 and settings.generates
 
     def __init__(self, settings: Settings) -> None:
         self._settings, self._laps = settings, list[Mapping[str, float]]()

@@ -66,7 +66,7 @@ def check_input(settings: Settings, start: Start | None = None, *, training: boo
     if isinstance(routes := settings.distill.teacher, dict) and (untaught := sorted(sources - routes.keys())):
         raise InputError(f"the data has the data_source {untaught[0]!r}, but distill.teacher has only {list(routes)}")
     with setting_up(code.install):
-        group_rewards = check_functions(settings, sources)
+        group_rewards = check_functions(settings, sets[-1].sources if settings.supervised else sources)
     if has_images and settings.reward.has_judge_or_model:
         log.warning("reward.judge and reward.model get the text of a prompt, and not its images")
     stamps = [ModelStamp.of("model.path", folder), *(ModelStamp.of("distill.teacher", place) for place in teachers)]

@@ -67,8 +67,8 @@ def check_images(settings: Settings, folders: list[Path], *, training: bool) -> 
         raise InputError("the data has images, which rollout.engine=vllm is not given: use rollout.engine=builtin")
     if training and settings.train.shards > 1 and not settings.reuses_image_features:
         raise InputError(
-            "with train.shards the trainers have no vision tower, so images need the rollout to encode them: "
-            "leave out model.train_vision and distill.response_key"
+            "with train.shards the trainers have no vision tower, so images need the rollout to encode them, which it "
+            "does not do with model.train_vision, distill.response_key, algorithm=sft or algorithm=dpo"
         )
     prompts: list[list[int]] = []
     for folder, name in zip(folders, [settings.model.path, *settings.distill.teachers], strict=True):

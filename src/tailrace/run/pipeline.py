@@ -32,6 +32,11 @@ _SKIPPED = {
     "prompts/overlong": "prompts of more than data.max_prompt_tokens",
     "prompts/blank": "rows with a blank answer",
 }
+_SKIPPED_ROWS = {
+    "prompts/overlong": "rows with a turn of more than rollout.max_response_tokens, or more than "
+    "data.max_prompt_tokens before one",
+    "prompts/blank": "rows with no assistant turn to train on, and pairs of equal responses",
+}
 
 
 class Pipeline:
@@ -101,7 +106,8 @@ class Pipeline:
         for key, count in self._skipped().items():
             if count and key not in self._warned:
                 self._warned.add(key)
-                log.warning("skipping %s; %s counts them", _SKIPPED[key], key)
+                what = _SKIPPED_ROWS if self._settings.supervised else _SKIPPED
+                log.warning("skipping %s; %s counts them", what[key], key)
 
     def unplaced(self) -> list[Job]:
         """Return a job for each group that needs a row."""

@@ -2,16 +2,20 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tailrace.config.settings import Settings
 from tailrace.data import PromptSet
+from tailrace.data.layout import ANSWER
 from tailrace.data.template import Template
+from tailrace.data.transcripts import TranscriptSet
 from tailrace.data.vision import Vision
 from tailrace.errors import InputError
 from tailrace.group import Prompt
+from tailrace.model.files import stop_tokens
 
 log = logging.getLogger(__name__)
 
@@ -22,14 +26,25 @@ def open_prompts(
     settings: Settings, folder: Path, tokenizer: Any, tool_schemas: Schemas, *, training: bool
 ) -> PromptSet:
     data = settings.data
-    return PromptSet(
+    scored = not settings.supervised or (settings.rewarded and not training)
+    opener: Callable[..., PromptSet] = PromptSet
+    if settings.supervised:
+        opener = partial(
+            TranscriptSet,
+            stop_tokens=stop_tokens(folder, tokenizer, data.template_options),
+            max_response_tokens=settings.rollout.max_response_tokens,
+            pairs=settings.algorithm.name == "dpo",
+            completion_key=data.completion_key,
+            prompts_suffice=not training and settings.validation_generates,
+        )
+    return opener(
         data.train if training else data.val,
         tokenizer,
         max_tokens=data.max_prompt_tokens,
         prompt_key=data.prompt_key,
-        answer_key=data.answer_key,
+        answer_key=data.answer_key if scored else ANSWER,
         # A user's function may well do without a right answer. No built-in can.
-        require_answer=settings.scorer_is_built_in,
+        require_answer=scored and settings.scorer_is_built_in,
         response_key=settings.distill.response_key if training else None,
         system_prompt=data.system_prompt,
         template_options=_options(settings, tool_schemas),
@@ -57,10 +72,14 @@ def choose_validation_prompts(settings: Settings, rows: PromptSet) -> list[Promp
         )
     skipped = Counter(rows.why_skipped(row) for row, prompt in chosen.items() if prompt is None)
     total = len(chosen) - skipped["header"]
+    limits, blank = "data.max_prompt_tokens", "a blank answer"
+    if settings.supervised:
+        limits += " or rollout.max_response_tokens"
+        blank = "no assistant turn to train on, or a blank answer,"
     if count := skipped["overlong"]:
-        log.warning("%d of %d validation prompts exceed data.max_prompt_tokens and are left out", count, total)
+        log.warning("%d of %d validation prompts exceed %s and are left out", count, total, limits)
     if count := skipped["blank"]:
-        log.warning("%d of %d validation prompts have a blank answer and are left out", count, total)
+        log.warning("%d of %d validation prompts have %s and are left out", count, total, blank)
     return prompts
 
 

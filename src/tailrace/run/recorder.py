@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from tailrace.config.settings import Settings
 from tailrace.group import Group
-from tailrace.observe.metrics import Metrics, step_metrics
+from tailrace.observe.metrics import Metrics, step_metrics, without_sampling
 from tailrace.observe.terminal import TerminalView
 from tailrace.run.balance import Balance
 from tailrace.run.meter import Meter
@@ -40,13 +40,19 @@ class Recorder:
         """`metrics` has what the trainers and the pipeline measured, and `sizes` the number of workers in each role."""
         timing = self.meter.lap(metrics["response_tokens"] or 0)
         line = {"step": step, **timing, **step_metrics(step, groups), **metrics}
+        if self._settings.supervised:
+            line = without_sampling(line)
         self._directory.add_step(line, entries)
         self._view.step(line)
         if self._balance and (advice := self._balance.advice(timing, sizes["trainer"], sizes["rollout"])):
             self._view.say(advice)
 
     def samples(self, step: int, groups: Sequence[Group]) -> None:
-        self._directory.write_samples("step", step, list(map(Sample.of, groups)))
+        samples = list(map(Sample.of, groups))
+        if self._settings.supervised:  # no version of the weights sampled them
+            for response in (response for sample in samples for response in sample.responses):
+                response.versions = []
+        self._directory.write_samples("step", step, samples)
 
     def outcomes(self, entries: Sequence[Entry]) -> None:
         self._directory.add_to_ledger(entries)

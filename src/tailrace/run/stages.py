@@ -53,23 +53,25 @@ class Role:
 
 def roles(settings: Settings) -> dict[str, Role]:
     """Return every role by its name. One that these settings do not need has no workers."""
-    distill, generates = settings.distill, settings.distill.response_key is None
+    distill, generates = settings.distill, settings.generates
     tree, policy = (JOB, SEGMENTS, TOKENS), ("model.path",)
     replayed = ("routed_experts",) if settings.algorithm.routing_replay else ()
+    # Nothing samples or scores a transcript or a pair, so its responses are final as the data gives them.
+    sampled = (SCORES,) if settings.supervised else ("rollout_logprobs", *replayed)
     stages = {
         "rollout": Role(
             "rollout",
             settings.rollout.workers,
             Loses.LEASES,
             needs=(JOB,),
-            adds=(SEGMENTS, TOKENS, MEDIA, RESPONSES, "rollout_logprobs", *replayed),
+            adds=(SEGMENTS, TOKENS, MEDIA, RESPONSES, *sampled),
             models=policy,
             devices=settings.rollout.tensor_parallel if generates else 0,
             has_engine=generates,
         ),
         "reward_model": Role(
             "reward_model",
-            int(settings.rewarded and bool(settings.reward.model)),
+            int(settings.rewarded and bool(settings.reward.model) and not settings.supervised),
             Loses.LEASES,
             needs=(JOB, RESPONSES),
             adds=(MODEL_SCORES,),
@@ -78,7 +80,7 @@ def roles(settings: Settings) -> dict[str, Role]:
         ),
         "reward": Role(
             "reward",
-            settings.reward.replicas,
+            0 if settings.supervised else settings.reward.replicas,
             Loses.LEASES,
             needs=(JOB, RESPONSES, MODEL_SCORES) if settings.reward.model else (JOB, RESPONSES),
             adds=(SCORES,),
@@ -124,6 +126,6 @@ def roles(settings: Settings) -> dict[str, Role]:
             models=(*policy, "distill.teacher", "reward.model"),
             devices=settings.rollout.tensor_parallel,
             guest=True,
-            has_engine=True,
+            has_engine=settings.validation_generates,
         ),
     }

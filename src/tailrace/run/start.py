@@ -73,7 +73,7 @@ def train(settings: Settings, launcher: Launcher) -> list[Metrics]:
         reconciler = Reconciler(settings, Placement(settings, launcher))
         launcher.reserve(reconciler.arrange([]))
         shared_cores = settings.launcher == "local" and launcher.kind == CPU
-        view = stack.enter_context(TerminalView())
+        view = stack.enter_context(TerminalView(algorithm=settings.algorithm.name))
         view.setFormatter(_Scrubbing(settings))
         if not chained:
             stack.enter_context(directory)

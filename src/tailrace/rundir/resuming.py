@@ -10,7 +10,7 @@ import msgspec
 
 from tailrace.config import describe, plain_settings, public_settings
 from tailrace.config.conflicts.ineffective import unused_in_training
-from tailrace.config.settings import Settings
+from tailrace.config.settings import SUPERVISED, Settings
 from tailrace.errors import InputError
 
 # The checkpoint's identity covers what these name, wherever it has moved to.
@@ -18,7 +18,7 @@ _PLACES = ("run_dir", "model.path", "data.train")
 # These decide what a row becomes, or whether it is skipped.
 _CHOOSING_DATA = (
     *("data.prompt_key", "data.answer_key", "data.max_prompt_tokens", "data.system_prompt", "data.template_options"),
-    "distill.response_key",
+    *("distill.response_key", "data.completion_key"),
 )
 _LENGTH = ("train.steps", "train.epochs")
 # These change how a run is carried out, and not which experiment it is.
@@ -76,7 +76,7 @@ def check_changes(
     changes: Sequence[SettingChange], settings: Settings, run_dir: Path, step: int, *, steps_left: bool
 ) -> None:
     """Refuse a resume that would mix two experiments by accident, or report one that never ran."""
-    if refused := [change for change in changes if change.setting in _CHOOSING_DATA]:
+    if refused := [change for change in changes if _chooses_data(change, settings)]:
         raise InputError(
             f"{run_dir} holds a run with a different {listed(refused)}, which changes the data that it trains on, so "
             "it cannot be resumed: choose another run_dir"
@@ -94,6 +94,12 @@ def check_changes(
             f"{run_dir} holds a run with a different {listed(another)}. For a new experiment, give it a run_dir of its "
             f"own. To go on from step {step} of that run with these changes, say run_dir={settings.run_dir}"
         )
+
+
+def _chooses_data(change: SettingChange, settings: Settings) -> bool:
+    if change.setting == "algorithm.name":
+        return change.old in SUPERVISED or change.new in SUPERVISED
+    return change.setting in _CHOOSING_DATA or (settings.supervised and change.setting == "rollout.max_response_tokens")
 
 
 def listed(changes: Sequence[SettingChange]) -> str:

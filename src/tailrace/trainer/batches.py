@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from tailrace.group import Group
 from tailrace.trainer.objective import Scope
 from tailrace.trainer.parts import Part
+from tailrace.trainer.prefixes import SharedRoots
 from tailrace.trainer.splitting import split, split_fully
 
 
@@ -32,29 +33,38 @@ def balance(parts: Sequence[Part], ranks: Sequence[int], scope: Scope) -> dict[i
 def micro_batches(parts: Iterable[Part], budget: int, scope: Scope, *, padded: bool = False) -> list[list[Part]]:
     """Pack by first fit, largest first. A part is split only if it is over the budget by itself.
 
-    What cannot be split, such as one long path, exceeds the budget. `padded` is for the plain tier, which shares
-    nothing: every part is split into its paths, and each counts as the longest in its batch.
+    A prefix that parts share counts once. What cannot be split, such as one long path, exceeds the budget. `padded` is
+    for the plain tier, which shares nothing: every part is split into its paths, and each counts as the longest in its
+    batch.
     """
-    size_of = _padded_size if padded else _packed_size
     if padded:
         parts = [piece for part in parts for piece in split_fully(part, scope)]
-    batches: list[list[Part]] = []
+    batches: list[_MicroBatch] = []
     for part in _largest_first(parts, budget, scope):
-        batch = next((batch for batch in batches if size_of([*batch, part]) <= budget), None)
+        batch = next((batch for batch in batches if batch.size_with(part) <= budget), None)
         if batch is None:
-            batches.append([part])
-        else:
-            batch.append(part)
-    return batches
+            batch = _MicroBatch(padded)
+            batches.append(batch)
+        batch.add(part)
+    return [batch.parts for batch in batches]
 
 
-def _packed_size(batch: list[Part]) -> int:
-    return sum(part.tokens for part in batch)
+class _MicroBatch:
+    def __init__(self, padded: bool) -> None:
+        self.parts: list[Part] = []
+        self._padded, self._size, self._roots = padded, 0, SharedRoots()
 
+    def size_with(self, part: Part) -> int:
+        if self._padded:
+            paths = [length for each in (*self.parts, part) for length in each.paths]
+            return len(paths) * max(paths)
+        return self._size + part.tokens - (self._roots.saving(part.root) if part.root else 0)
 
-def _padded_size(batch: list[Part]) -> int:
-    paths = [length for part in batch for length in part.paths]
-    return len(paths) * max(paths)
+    def add(self, part: Part) -> None:
+        self._size = self.size_with(part)
+        self.parts.append(part)
+        if part.root:
+            self._roots.add(part.root)
 
 
 def _largest_first(parts: Iterable[Part], budget: int, scope: Scope) -> list[Part]:

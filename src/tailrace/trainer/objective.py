@@ -65,6 +65,8 @@ class Term(ABC):
     """The per-token fields that it reads."""
     metrics: tuple[str, ...] = ()
     """The metrics that it reports. Each is logged as its mean over the tokens that were computed."""
+    weighted_metrics = False
+    """Whether its metrics are averaged as the loss is, and not over the tokens."""
     gradient_through: tuple[Literal["logprobs", "entropy", "buckets", "values", "imbalance"], ...] = ("logprobs",)
     """The outputs that its loss has a gradient in."""
     idle_without_advantage = False
@@ -83,6 +85,8 @@ class Objective:
         self.scope = max(term.scope for term in terms)
         self.fields = {"weight", *(name for term in terms for name in term.fields)}
         self.metrics = ["loss", "clip_fraction", *(name for term in terms for name in term.metrics)]
+        self.weighted = ["loss", *(name for term in terms if term.weighted_metrics for name in term.metrics)]
+        """The metrics whose sum over an update is that update's value."""
         self.gradient_through = {name for term in terms for name in term.gradient_through}
         self.skips_idle_responses = (
             "advantage" in self.fields
@@ -103,4 +107,5 @@ class Objective:
             if "clip_fraction" in found:
                 clipped = torch.logical_or(clipped, found["clip_fraction"])
             metrics |= found
-        return metrics | {"loss": batch.per_token["weight"] * loss, "clip_fraction": clipped}
+        metrics |= {"loss": loss, "clip_fraction": clipped}
+        return metrics | {name: batch.per_token["weight"] * metrics[name] for name in self.weighted}

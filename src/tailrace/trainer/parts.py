@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tailrace.group import Group, Media, Prompt, Response, Segment
 from tailrace.model.adapter import Model
+from tailrace.trainer.prefixes import Root, merged
 
 
 class Subtree:
@@ -77,6 +78,16 @@ class Part:
         return self.subtree.tokens
 
     @cached_property
+    def root(self) -> Root | None:
+        """The tokens of the group's first segment, if it computes them and other groups may share them.
+
+        Equal tokens stand for different images, and replayed experts are those of one group's own sampling.
+        """
+        if self.group.prompt.images or "routed_experts" in self.group.per_token or 0 not in self.subtree.segments:
+            return None
+        return tuple(self.group.segments[0].tokens.tolist())
+
+    @cached_property
     def paths(self) -> list[int]:
         """The length of each path from a root to a leaf. The plain tier has a padded row for each."""
         leaves = self.subtree.segments - self.subtree.parents
@@ -117,12 +128,12 @@ def forward(model: Model, parts: Sequence[Part], replay: bool = False) -> tuple[
 
     With `replay`, each is predicted through the experts that sampled it.
     """
-    forest: list[Segment] = []
+    forest, ends = merged(part.root for part in parts if part.root and model.shares_prefixes)
     trained: list[int] = []
     media: dict[int, Media] = {}
     for part in parts:
-        places: dict[int | None, int] = {}
-        for index in sorted(part.subtree.segments):
+        places: dict[int | None, int] = {0: ends[part.root]} if part.root in ends else {}
+        for index in sorted(part.subtree.segments - places.keys()):
             segment = part.group.segments[index]
             places[index] = len(forest)
             forest.append(Segment(segment.tokens, places.get(segment.parent)))

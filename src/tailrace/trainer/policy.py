@@ -51,7 +51,7 @@ class Policy:
         self.optimizer, tensors = self._set_up(dict.fromkeys(self._value_head, algorithm.value_lr_factor))
         bias, bias_grad = tensors.get("bias", (None, None))
         self.head = Head(
-            *tensors["weight"], settings.rollout.temperature, bias=bias, bias_grad=bias_grad, transform=model.fit.logits
+            *tensors["weight"], settings.temperature, bias=bias, bias_grad=bias_grad, transform=model.fit.logits
         )
 
     def _set_up(self, lr_factors: dict[str, float]) -> tuple[Optimizer, HeadTensors]:

@@ -49,7 +49,7 @@ class Trainer:
         if not self.policy.optimizer.weights_are_finite():
             raise Diverged(f"an update with a learning rate of {lr:g} made the weights overflow: lower train.lr")
         *totals, computed = sums.tolist()
-        counts = dict.fromkeys(metrics, computed) | {"loss": len(updates)}
+        counts = dict.fromkeys(metrics, computed) | dict.fromkeys(self._objective.weighted, len(updates))
         return {
             "response_tokens": sum(sum(group.loss_lengths()) for group in groups),
             "computed_tokens": int(computed),
@@ -130,6 +130,8 @@ class Trainer:
         """Add "weight" to the groups of one update."""
         lengths = [length for group in groups for length in group.loss_lengths()]
         aggregation, limit = self._settings.algorithm.aggregation, self._settings.rollout.max_response_tokens
+        if self._settings.algorithm.name == "dpo":  # each token has its pair's loss, and all pairs count alike
+            aggregation = "seq-mean-token-mean"
         weights = torch.tensor(response_weights(aggregation, lengths, limit))
         set_field(groups, "weight", weights.repeat_interleave(torch.tensor(lengths)))
 

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from tailrace.algorithms.divergences import jsd, kl, kl_with_sampled_tail, sampled_kl
 from tailrace.algorithms.losses import cispo_loss, gspo_loss, importance_weights, ppo_loss, value_loss
+from tailrace.algorithms.preferences import preference_loss
 from tailrace.config.settings import LOSSES, AlgorithmSettings, DistillSettings, Settings
 from tailrace.errors import InputError
 from tailrace.trainer.custom import Custom
@@ -14,6 +15,9 @@ from tailrace.trainer.objective import Batch, Outputs, Scope, Term
 def terms_for(settings: Settings) -> list[Term]:
     """Return the terms that the settings turn on, in the order in which they are summed."""
     algorithm, distill = settings.algorithm, settings.distill
+    if settings.supervised:
+        routers = [RouterTerm(algorithm.router_loss_coef)] if algorithm.router_loss_coef else []
+        return [LikelihoodTerm() if algorithm.name == "sft" else PreferenceTerm(algorithm), EntropyTerm(0.0), *routers]
     correction = Correction(algorithm, sampled=distill.response_key is None)
     terms: list[Term] = []
     if settings.policy_coef:
@@ -99,6 +103,36 @@ class PolicyTerm(Term):
         if logprobs.requires_grad and not loss.requires_grad:
             raise InputError("algorithm.loss returned a tensor that has no gradient with respect to logprobs")
         return loss, torch.zeros_like(loss)
+
+
+class LikelihoodTerm(Term):
+    """Supervised fine-tuning: the negative log-likelihood of the data's own tokens."""
+
+    def __call__(self, outputs: Outputs, batch: Batch) -> dict[str, Tensor]:
+        return {"loss": -outputs.logprobs}
+
+
+class PreferenceTerm(Term):
+    """DPO's, IPO's or SimPO's loss. A group is a pair, with the chosen response first."""
+
+    scope = Scope.GROUP
+    metrics = ("dpo/accuracy", "dpo/margin", "dpo/chosen", "dpo/rejected")
+    weighted_metrics = True
+
+    def __init__(self, algorithm: AlgorithmSettings) -> None:
+        self._algorithm = algorithm
+        self.fields = () if algorithm.loss == "simpo" else ("reference",)
+
+    def __call__(self, outputs: Outputs, batch: Batch) -> dict[str, Tensor]:
+        algorithm = self._algorithm
+        log_ratios = outputs.logprobs - batch.per_token["reference"] if self.fields else outputs.logprobs
+        loss, chosen, rejected = preference_loss(
+            str(algorithm.loss), log_ratios, batch.lengths, algorithm.pair_beta, algorithm.simpo_gamma
+        )
+        of_pairs = loss, (chosen > rejected).float(), chosen - rejected, chosen, rejected
+        tokens = torch.tensor(batch.lengths, device=loss.device).view(-1, 2).sum(1)
+        names = "loss", *self.metrics
+        return {name: values.repeat_interleave(tokens) for name, values in zip(names, of_pairs, strict=True)}
 
 
 class EntropyTerm(Term):

@@ -2,16 +2,43 @@
 
 from collections.abc import Iterator
 
-from tailrace.config.settings import GROUP_BASELINES, Settings
+from tailrace.config.settings import GROUP_BASELINES, PAIR_LOSSES, Settings
 
 
 def in_training(settings: Settings) -> list[str]:
+    if settings.supervised:
+        return [*_run(settings), *_supervised(settings), *_responses(settings)]
     return [*_run(settings), *_algorithm(settings), *_distillation(settings), *_responses(settings)]
 
 
 def in_evaluation(settings: Settings) -> list[str]:
     unset = ["data.val is not set: name a file of prompts, as in data.val=test.jsonl"]
-    return [*([] if settings.data.val else unset), *_responses(settings)]
+    found = [] if settings.data.val else unset
+    if settings.supervised:
+        found += _supervised(settings)
+    if settings.supervised and settings.has_reference:
+        found.append(
+            f"algorithm.loss={settings.algorithm.loss} compares a model with the one that its run began with, and an "
+            "evaluation has only one: set algorithm.loss=simpo, which needs no reference"
+        )
+    return [*found, *_responses(settings)]
+
+
+def _supervised(settings: Settings) -> Iterator[str]:
+    algorithm = settings.algorithm
+    given = f"algorithm={algorithm.name} trains on the data's own responses"
+    if algorithm.name == "dpo" and algorithm.loss not in PAIR_LOSSES:
+        yield f"{given}, but algorithm.loss is a policy loss: use dpo, ipo or simpo"
+    if settings.distill.teacher or settings.distill.response_key:
+        yield f"{given}, with no distill.teacher. To distil on them, leave algorithm out and set distill.response_key"
+    if algorithm.filter_groups:
+        yield f"{given}, which have no rewards for algorithm.filter_groups to compare"
+    if algorithm.routing_replay:
+        yield f"{given}, so algorithm.routing_replay has no experts to replay"
+    if settings.rewarded and not settings.data.val:
+        yield f"{given}, so a reward scores only validation, but data.val is not set"
+    if settings.data.template_options.get("continue_final_message"):
+        yield f"{given}, each turn from its start, so data.template_options.continue_final_message cannot apply"
 
 
 def _run(settings: Settings) -> Iterator[str]:
@@ -39,6 +66,8 @@ def _run(settings: Settings) -> Iterator[str]:
 def _algorithm(settings: Settings) -> Iterator[str]:
     algorithm, rollout = settings.algorithm, settings.rollout
     preset = f"(algorithm.name={algorithm.name})"
+    if algorithm.loss in PAIR_LOSSES:
+        yield f"algorithm.loss={algorithm.loss} compares pairs from the data, and needs algorithm=dpo {preset}"
     if rollout.group_size == 1 and settings.policy_coef and algorithm.advantage in GROUP_BASELINES:
         yield (
             f"rollout.group_size is 1, but algorithm.advantage={algorithm.advantage} {preset} compares the answers of "
@@ -86,7 +115,7 @@ def _distillation(settings: Settings) -> Iterator[str]:
 
 
 def _responses(settings: Settings) -> Iterator[str]:
-    if not settings.rewarded and not settings.distill.teacher:
+    if not (settings.rewarded or settings.distill.teacher or settings.supervised):
         yield "reward.function is none and distill.teacher is not set, so nothing says what a good answer is"
     yield from _reward_parts(settings)
     rollout = settings.rollout

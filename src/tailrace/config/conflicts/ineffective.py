@@ -16,6 +16,7 @@ from tailrace.config.settings import (
     ADVANTAGES,
     LOSSES,
     PRESETS,
+    AlgorithmSettings,
     DistillSettings,
     EvalSettings,
     JudgeSettings,
@@ -29,6 +30,7 @@ _NO_JUDGE = [name for name in JudgeSettings.model_fields if name != "base_url"]
 _CLIPS = ["clip_low", "clip_high", "clip_dual"]
 _GAE = ["gae_lambda", "value_coef", "value_clip", "value_lr_factor"]
 _SAMPLING = ["temperature", "top_k", "top_p"]
+_ENGINE = ["engine", "tensor_parallel", "vllm", "stop", "max_running", "kv_tokens", "prefill_tokens"]
 
 
 @dataclass(frozen=True)
@@ -69,8 +71,37 @@ def in_evaluation(settings: Settings) -> dict[str, str]:
 
 
 def _training_rules(settings: Settings) -> list[Unused]:
-    parts = (_features, _policy, _algorithm, _distillation, _scoring)
-    return [rule for part in parts for rule in part(settings)]
+    own = (_supervised,) if settings.supervised else (_policy, _algorithm)
+    return [rule for part in (_features, _layout, *own, _distillation, _scoring) for rule in part(settings)]
+
+
+def _layout(settings: Settings) -> Iterator[Unused]:
+    algorithm, by_name = settings.algorithm, ("algorithm.name",)
+    if algorithm.name != "sft":
+        yield Unused("data", ["completion_key"], f"algorithm is {algorithm.name}, and not sft", choices=by_name)
+    if algorithm.name != "dpo":
+        reason = f"algorithm is {algorithm.name}, and not dpo"
+        yield Unused("algorithm", ["beta", "simpo_gamma"], reason, choices=by_name)
+    elif algorithm.loss != "simpo":
+        reason = f"algorithm.loss is {algorithm.loss}, and not simpo"
+        yield Unused("algorithm", ["simpo_gamma"], reason, choices=("algorithm.loss",))
+
+
+def _supervised(settings: Settings) -> Iterator[Unused]:
+    name, by_name = settings.algorithm.name, ("algorithm.name",)
+    reason = f"algorithm={name} trains on the data's own responses"
+    read = {"name", "beta", "simpo_gamma", "router_loss_coef", "aggregation" if name == "sft" else "loss"}
+    yield Unused("algorithm", [key for key in AlgorithmSettings.model_fields if key not in read], reason, by_name)
+    yield Unused("rollout", ["group_size", *_SAMPLING], reason, by_name)
+    yield Unused("train", ["publish_every", "slow_groups"], reason, by_name)
+    yield Unused("reward", ["missing", "replicas"], reason, by_name)
+    if not settings.validation_generates:
+        reason += ", and validation generates only if a reward is named"
+        choices = (*by_name, "reward.function")
+        yield Unused("rollout", _ENGINE, reason, choices)
+        yield Unused("eval", EvalSettings.model_fields, reason, choices)
+        yield Unused("reward", ["kwargs"], reason, choices)
+        yield Unused("data", ["answer_key"], reason, choices)
 
 
 def _features(settings: Settings) -> Iterator[Unused]:

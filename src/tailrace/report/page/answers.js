@@ -26,7 +26,8 @@ function imageView(thumbnail, place) {
 
 function groupView(group, place, thumbnails) {
   const images = (most) => group.images.slice(0, most).map((name, index) => imageView(thumbnails[name], index));
-  const rewards = make("b", {}, group.responses.map((answer) => figure(answer.reward)).join("  "));
+  const sampled = group.responses.filter((answer) => answer.versions.length);
+  const rewards = make("b", {}, sampled.map((answer) => figure(answer.reward)).join("  "));
   const origin = make("span", { className: "quiet" }, `${group.data_source} row ${group.row}`);
   const summary = make("summary", {}, origin, rewards, ...images(1), make("bdi", {}, group.prompt.slice(0, 300)));
   const view = make("details", { className: "group", open: !place }, summary);
@@ -41,11 +42,13 @@ function groupView(group, place, thumbnails) {
   return view;
 }
 
-function answerView(answer) {
+// No version sampled a response that the data gives. Two of those are a preference pair.
+function answerView(answer, place, answers) {
+  const given = !answer.versions.length && (answers.length === 2 ? ["chosen", "rejected"][place] : "from the data");
   const tint = (version) => (version == null ? "given" : `version-${version % 4}`);
   const score = answer.problem
     ? make("b", { className: "bad" }, `no score: ${answer.problem}`)
-    : make("b", {}, `reward ${figure(answer.reward)}`);
+    : make("b", {}, given || `reward ${figure(answer.reward)}`);
   const facts = [
     score,
     ...(answer.problem && answer.reward != null ? [`counted as ${figure(answer.reward)}`] : []),

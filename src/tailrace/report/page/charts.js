@@ -6,6 +6,9 @@ const CONFIG = { responsive: true, displaylogo: false, modeBarButtons: [["toImag
 const PANELS = [
   { title: "Reward", keys: ["reward/mean"] },
   { title: "Validation", keys: ["val/score"] },
+  { title: "Loss", keys: ["loss", "val/loss"], unless: "staleness/max" }, // a policy loss says nothing of progress
+  { title: "Pairs ranked rightly", keys: ["dpo/accuracy", "val/accuracy"], share: true, unless: "staleness/max" },
+  { title: "Implicit rewards", keys: ["dpo/chosen", "dpo/rejected"] },
   { title: "Answer length, in tokens", keys: ["response_length/mean"] },
   { title: "Answers cut off", keys: ["response_length/truncated"], share: true },
   { title: "Entropy", keys: ["entropy"] },
@@ -48,7 +51,8 @@ function showCurves(runs) {
       cards.set(place, make("div", { className: "card" }, make("h3"), make("div", { className: "chart" })));
       byId("panels").append(cards.get(place));
     }
-    const card = cards.get(place), keys = panel.keys.filter((key) => metrics.includes(key));
+    const suited = runs.filter((run) => !run.curves[panel.unless]);
+    const card = cards.get(place), keys = panel.keys.filter((key) => suited.some((run) => run.curves[key]));
     card.hidden = !keys.length;
     card.firstChild.textContent = panel.title;
     if (keys.length) showPanel(card.lastChild, panel, keys, runs);
@@ -61,7 +65,7 @@ function showPanel(element, panel, keys, runs) {
   const traces = runs.flatMap((run, r) =>
     keys.flatMap((key, k) => {
       const curve = run.curves[key];
-      if (!curve) return [];
+      if (!curve || run.curves[panel.unless]) return [];
       return {
         x: curve[axis],
         y: curve.value,

@@ -23,7 +23,7 @@ function showTables() {
       run.step.toLocaleString("en"),
       duration(run.time_s),
       change(run.curves["reward/mean"]),
-      change(run.curves["val/score"]),
+      run.curves["val/loss"] && !run.curves["val/score"] ? `loss ${change(run.curves["val/loss"])}` : change(run.curves["val/score"]),
       run.lanes.reduce((sum, lane) => sum + lane.deaths.length, 0),
       ...differing.map((key) => run.settings[key] ?? "–"),
     ]),

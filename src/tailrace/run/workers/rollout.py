@@ -10,13 +10,13 @@ from queue import SimpleQueue
 from tailrace.engine.interface import RolloutEngine
 from tailrace.group import Group
 from tailrace.model.stored import weight_files
-from tailrace.rollout.dataset import DatasetSource
+from tailrace.rollout.dataset import DatasetSource, given_group
 from tailrace.rollout.driver import Driver, Event, rollout_without_engine
 from tailrace.rollout.text import fill_in_text
 from tailrace.run.messages import DRAINED
 from tailrace.run.plan import Plan
-from tailrace.run.rows import Job, Row, connect, route, to_fields
-from tailrace.run.stages import roles
+from tailrace.run.rows import Job, Row, connect, route, to_fields, without_text
+from tailrace.run.stages import SCORES, roles
 from tailrace.run.workers import watchdog
 from tailrace.run.workers.engines import model_of
 from tailrace.run.workers.leases import Leases
@@ -25,12 +25,15 @@ from tailrace.run.workers.sources import open_chat, start_driver
 from tailrace.run.workers.weight_receiver import Receiver
 from tailrace.system.resources import release_freed_memory
 
+_Maker = Callable[[Job], tuple[Group, dict[str, object]]]
+"""It returns a job's group, and the fields that its row gets besides."""
+
 
 def work(plan: Plan, rank: int, link: Link) -> None:
     if roles(plan.settings)[plan.role].has_engine:
         _generate(plan, link)
     else:
-        _read_from_data(plan, link)
+        _read_from_data(plan, link, _as_given if plan.settings.supervised else _tokenising(plan))
 
 
 def _generate(plan: Plan, link: Link) -> None:
@@ -99,10 +102,26 @@ def _generate(plan: Plan, link: Link) -> None:
         watchdog.tick()  # a step that only reads prompts samples no token
 
 
-def _read_from_data(plan: Plan, link: Link) -> None:
+def _as_given(job: Job) -> tuple[Group, dict[str, object]]:
+    group = given_group(job.prompt, job.min_version)
+    return group, {SCORES: list(map(without_text, group.responses))}
+
+
+def _tokenising(plan: Plan) -> _Maker:
+    chat = open_chat(plan, stop_strings=())
+    source = DatasetSource(chat, plan.settings.rollout.max_response_tokens)
+
+    def make(job: Job) -> tuple[Group, dict[str, object]]:
+        group = rollout_without_engine(source, job.prompt, job.seed, job.min_version)
+        fill_in_text(group, chat)
+        return group, route(plan.settings, job)
+
+    return make
+
+
+def _read_from_data(plan: Plan, link: Link, make: _Maker) -> None:
     """Make groups from the responses that the data gives, with no model and no weights."""
-    settings, chat = plan.settings, open_chat(plan, stop_strings=())
-    source = DatasetSource(chat, settings.rollout.max_response_tokens)
+    settings = plan.settings
     arrivals: SimpleQueue[list[Row]] = SimpleQueue()
     link.on_drain = lambda: arrivals.put([])
     leases = Leases(connect(plan.queue_address), plan.role, roles(settings)[plan.role].needs, link.name)
@@ -110,10 +129,8 @@ def _read_from_data(plan: Plan, link: Link) -> None:
     while True:
         link.doing("idle", DRAINED if link.draining and not leases.held else "waiting for prompts")
         for row in link.take(arrivals):
-            job = row.job()
-            group = rollout_without_engine(source, job.prompt, job.seed, job.min_version)
-            fill_in_text(group, chat)
-            leases.finish(row, to_fields(group) | route(settings, job))
+            group, fields = make(row.job())
+            leases.finish(row, to_fields(group) | fields)
             link.progress += sum(response.length for response in group.responses)
 
 

@@ -90,7 +90,7 @@ def _serve(plan: Plan, policy: Policy, link: Link) -> None:
             case Checksum():
                 syncing("comparing its state with the others'")
                 done = Done(checksum=checksum(policy.optimizer))
-            case Publish(version) if plan.settings.distill.response_key is None:  # or there is no engine
+            case Publish(version) if plan.settings.generates:  # or there is no engine
                 syncing(f"publishing version {version}")
                 if not published:  # the first update is whole, so the engines are about to hold the weights twice
                     release_freed_memory()

@@ -12,6 +12,7 @@ from tailrace.group import Group, Prompt
 from tailrace.model.adapter import Model
 from tailrace.model.weights import prepare_swap
 from tailrace.observe.metrics import validation_metrics
+from tailrace.rollout.dataset import given_group
 from tailrace.rollout.driver import Driver, Event
 from tailrace.rollout.text import fill_in_text
 from tailrace.run.messages import Validate, Validated
@@ -25,15 +26,24 @@ from tailrace.run.workers.scoring import fill_in, open_scoring
 from tailrace.run.workers.sources import open_chat, start_driver
 from tailrace.rundir.samples import Sample
 from tailrace.trainer.frozen import FrozenModel
+from tailrace.trainer.held_out import HeldOut
 
 
 def work(plan: Plan, rank: int, link: Link) -> None:
+    if plan.settings.validation_generates:
+        _with_engine(plan, link)
+    else:
+        _without_engine(plan, link)
+
+
+def _with_engine(plan: Plan, link: Link) -> None:
     settings, prompts = plan.settings, list(plan.val_prompts)
     events: SimpleQueue[Event] = SimpleQueue()
     teachers = [load_frozen(plan, number) for number in range(len(plan.teachers))]
     reward_model = RewardModel(plan, link) if plan.reward_model else None
-    # vLLM gives no whole distributions, so beside it the divergence needs a student of its own.
-    apart = load_policy(plan) if teachers and settings.rollout.engine == "vllm" else None
+    # vLLM gives no whole distributions, so beside it a divergence or a loss needs a model of its own.
+    reads_model = teachers or any(prompt.segments for prompt in prompts)
+    apart = load_policy(plan) if reads_model and settings.rollout.engine == "vllm" else None
     chat = open_chat(plan, settings.rollout.stop)
     driver = start_driver(plan, settings.eval, chat, events.put)  # last, as its KV pool takes what memory is left
     link.on_stop = driver.close
@@ -42,6 +52,7 @@ def work(plan: Plan, rank: int, link: Link) -> None:
         link.follow_layers(teacher.model.tower_layers + teacher.model.layers)
     if student:
         link.follow_layers(student.tower_layers)
+    held_out = _held_out(student, plan, link) if student else None
     scoring = open_scoring(plan, link, validating=True)
     # DAPO's AIME file has each problem 32 times. An environment may make different ones out of rows that look alike.
     problems = [p.row if settings.tools.environment else (*p.tokens, *p.images, repr(p.ground_truth)) for p in prompts]
@@ -69,12 +80,39 @@ def work(plan: Plan, rank: int, link: Link) -> None:
             fill_in(group, futures)
             samples.append(Sample.of(group))
             link.progress += 1
+        losses = held_out.metrics(untrained=not command.file) if held_out else {}
         metrics = validation_metrics(
-            groups, rewarded=settings.rewarded, problems=problems if settings.eval.temperature else ()
+            groups, rewarded=settings.rewarded, problems=problems if settings.eval.temperature else (), beside=losses
         )
+        metrics.update(losses)
         if teachers and student:
             metrics["val/kl"] = _divergence(student, teachers, groups, settings)
         link.send(Validated(command.version, metrics, samples))
+
+
+def _without_engine(plan: Plan, link: Link) -> None:
+    """Measure a supervised run's loss on the data's own responses."""
+    model = load_policy(plan)
+    held_out = _held_out(model, plan, link)
+    assert held_out is not None
+    for command in link.commands("a version to validate"):
+        assert isinstance(command, Validate)
+        if command.file:
+            reading_s = Path(command.file).stat().st_size / watchdog.SLOWEST_DISK
+            link.doing("syncing", f"loading version {command.version}", grace_s=reading_s)
+            prepare_swap(model.network, {**load_file(command.file)})()
+        link.version = command.version
+        link.doing("scoring", f"validating version {command.version}")
+        losses = held_out.metrics(untrained=not command.file)
+        link.send(Validated(command.version, {"val/score": None, "val/prompts": len(plan.val_prompts), **losses}, []))
+
+
+def _held_out(model: Model, plan: Plan, link: Link) -> HeldOut | None:
+    """Return None if no validation row is a transcript or a pair."""
+    if not (groups := [given_group(prompt, 0) for prompt in plan.val_prompts if prompt.segments]):
+        return None
+    link.follow_layers(model.tower_layers + model.layers)
+    return HeldOut(model, groups, plan.settings)
 
 
 def _generate(
