@@ -154,7 +154,7 @@ def test_responses_are_found_and_show_the_version_of_each_part(tmp_path, page, s
 
 def test_users_text_stays_text(tmp_path, page, show):
     folder, lines = tmp_path / "<b>run&lt;", [logs.line(1, **{MARKUP: 1.0, "kl": 0.1})]
-    samples = [logs.sample(MARKUP, MARKUP, extras={MARKUP: 1.0})]
+    samples = [logs.sample(MARKUP, MARKUP, extras={MARKUP: 1.0}, notes={MARKUP: MARKUP})]
     logs.write(folder, lines, samples, [{"data": {"system_prompt": MARKUP}}], cause=MARKUP)
     logs.write(tmp_path / "plain", [logs.line(1)])
     show(folder, tmp_path / "plain")
@@ -163,7 +163,7 @@ def test_users_text_stays_text(tmp_path, page, show):
     page.select_option("#metric", MARKUP)
     assert len(traces(page, MARKUP)) == 1
     assert page.title() == "<b>run&lt;, plain · Tailrace"
-    assert page.locator(".group .text").all_text_contents() == [MARKUP, "1", MARKUP]
+    assert page.locator(".group .text").all_text_contents() == [MARKUP, "1", f"{MARKUP}{MARKUP}: {MARKUP}"]
     assert MARKUP in page.locator("#deaths").text_content()
     assert "<b>run&lt;: kl" in page.locator(".legendtext").all_text_contents()
     assert page.locator("main img, main a:not(.modebar-btn)").count() == 0  # in Plotly 6 its buttons are links

@@ -104,7 +104,7 @@ def test_a_file_imports_its_siblings_and_may_print(tmp_path, capfd):
         "    print('scoring')\n"
         "    return {'score': sibling.BASE + math.sqrt(int(solution_str)) + bonus, 'pred': solution_str}"
     )
-    assert run(str(tmp_path / "math.py"), [9], {"bonus": 0.5}) == [Score(13.5, {"score": 13.5}, None)]
+    assert run(str(tmp_path / "math.py"), [9], {"bonus": 0.5}) == [Score(13.5, {"score": 13.5}, notes={"pred": "9"})]
     assert capfd.readouterr() == ("", "scoring\n")
 
 

@@ -122,6 +122,9 @@ def test_a_later_turn_follows_the_last_with_its_draws_and_replies_are_in_no_loss
     (response,) = game.group.responses
     assert (response.length, response.truncated) == (60, True)
     assert response.episode.turns == ["12", "x" * (57 - reply_length)] and not game.engine.held
+    assert response.transcript.prompt == [{"role": "user", "content": "Guess.\n\nFrom 1 to 9."}]
+    told = [(message["role"], message["content"]) for message in response.transcript.completion]
+    assert told == [("assistant", "12"), ("user", '"12"'), ("assistant", response.episode.turns[1])]
 
 
 def test_a_reply_that_leaves_no_room_cuts_the_response_off(play):

@@ -58,6 +58,11 @@ def test_prompt_and_messages_go_to_a_function_that_names_them():
     assert Reward(lambda prompt: prompt, {"prompt": "my own"})(case) == "my own"
 
 
+def test_trls_length_penalties_declare_only_the_ids():
+    assert Reward(lambda completion_ids, **kwargs: [], {}).signature.takes_group
+    assert not Reward(lambda solution_str, **kwargs: 1, {}).signature.takes_group
+
+
 def test_a_function_in_trls_form_gets_the_row_as_it_was_stored(tmp_path):
     rows = [
         {"prompt": "6 + 6?", "answer": 12, "level": 3},

@@ -32,7 +32,7 @@ class Reward:
         parameters = inspect.signature(self._function).parameters
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         self._kwargs = {name: value for name, value in kwargs.items() if takes_all or name in parameters or not several}
-        takes_group = "completions" in parameters and "completions" not in kwargs
+        takes_group = any(name in parameters and name not in kwargs for name in ("completions", "completion_ids"))
         if taken := [name for name in (GROUP_ARGUMENTS if takes_group else _ARGUMENTS) if name in kwargs]:
             raise InputError(f"reward.kwargs cannot set {taken[0]}, which comes with each answer")
         if takes_group:  # what else it declares are columns, which only a row can show

@@ -82,7 +82,7 @@ class Endpoint:
             limits=httpx2.Limits(max_connections=None, max_keepalive_connections=64),
             trust_env=self._url.host not in ("localhost", "127.0.0.1", "::1"),  # no proxy can reach these
         )
-        self._failing_since: float | None = None
+        self._failing_since: dict[bool, float] = {}  # by whether it is only busy
         self._warned = False
 
     async def close(self) -> None:
@@ -116,10 +116,10 @@ class Endpoint:
         return True
 
     def _check_patience(self, failure: _TryAgain, tries: int) -> None:
-        if self._failing_since is None:
-            self._failing_since = time.monotonic()
-        failing_s = time.monotonic() - self._failing_since
-        patience_s = self._settings.patience_s * (BUSY_PATIENCE if failure.kind == "busy" else 1)
+        if busy := failure.kind == "busy":
+            self._failing_since.pop(False, None)
+        failing_s = time.monotonic() - self._failing_since.setdefault(busy, time.monotonic())
+        patience_s = self._settings.patience_s * (BUSY_PATIENCE if busy else 1)
         if failing_s > patience_s and tries >= _LEAST_TRIES:
             raise RunError(
                 f"{self._name} is down, and has given no reply for {failing_s:.0f} s (reward.judge.patience_s): "
@@ -127,7 +127,7 @@ class Endpoint:
             )
         if failure.after_s > LONGEST_RETRY_AFTER_S:
             raise RunError(f"{self._name} asks for a wait of {failure.after_s:.0f} s: {failure.cause}")
-        if failure.kind != "busy" and not self._warned:
+        if not busy and not self._warned:
             self._warned = True
             log.warning("%s failed, and is tried again (not shown again): %s", self._name, failure.cause)
 
@@ -152,7 +152,7 @@ class Endpoint:
             content = response.json()["choices"][0]["message"].get("content")
         except (ValueError, LookupError, TypeError, AttributeError):
             raise _TryAgain("error", f"its reply is no chat completion: {self._quoted(response)}") from None
-        self._failing_since = None
+        self._failing_since.clear()
         if isinstance(content, list):
             content = "".join(str(part.get("text") or "") for part in content if isinstance(part, dict))
         return self._without_key(content) if isinstance(content, str) else ""
@@ -165,6 +165,7 @@ class Endpoint:
         if status >= 500 or status in (408, 409):
             return _TryAgain("error", cause, retry_after_s(response.headers.get("retry-after", "")))
         if status in (400, 413, 422):  # too long for the judge, say
+            self._failing_since.clear()
             return Refused("error", cause)
         if status < 400:
             return RunError(f"{self._name} redirects (HTTP {status}), which is not followed: give the final base_url")

@@ -45,7 +45,7 @@ def for_group_function(group: Group, indexes: list[int], settings: Settings) -> 
 
 def for_judge(prompt: Prompt, response: Response, settings: Settings) -> Submission:
     """The judge reads what the model said, and not what it thought, as the built-in scorers do."""
-    completion = []
+    completion: list[Message] = []
     for message in _completion(response):
         if message["role"] == "assistant":
             text = message["content"]
