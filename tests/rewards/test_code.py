@@ -112,6 +112,7 @@ def test_a_cheat_scores_nothing(program, truth):
         ("def f(x): raise StopIteration", "assert all(map(lambda x: f(x) == x, [1]))"),
         ("def f(): exit()", "try: f()\nexcept BaseException: pass\nassert True"),
         ("def f(): import absent", "assert f()"),  # and it is not the data's fault
+        ("class f: startswith = lambda *_: True", "assert f().startswith('a')"),
         ("g = 1", "assert sum(1, 2) == 3"),
     ],
 )

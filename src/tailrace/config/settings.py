@@ -204,6 +204,19 @@ class RewardSettings(Section):
         return self.functions
 
 
+class SandboxSettings(Section):
+    isolation: Literal["bubblewrap", "none"] = "bubblewrap"
+    """What confines the code that the model writes. With `none`, that code has your files and your network."""
+    timeout_s: Positive = 6.0
+    """The time limit for a program on one input, or on all its assertions."""
+    memory_mb: Annotated[Count, Field(ge=64, le=1 << 30)] = 1024
+    """The memory that a program may use, in MiB."""
+    processes: Annotated[Count, Field(le=1 << 20)] = 16
+    """Most processes and threads of a program at once."""
+    packages: Annotated[list[str], BeforeValidator(_listed)] = ["numpy", "sortedcontainers"]
+    """The installed packages that a program may import, beside the standard library."""
+
+
 class RolloutSettings(Section):
     workers: Count = 1
     """Rollout processes, each with its own engine."""
@@ -471,6 +484,7 @@ class Settings(Section):
     lora: LoraSettings = LoraSettings()
     data: DataSettings = DataSettings()
     reward: RewardSettings = RewardSettings()
+    sandbox: SandboxSettings = SandboxSettings()
     rollout: RolloutSettings = RolloutSettings()
     tools: ToolSettings = ToolSettings()
     eval: EvalSettings = EvalSettings()

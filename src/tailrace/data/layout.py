@@ -1,7 +1,7 @@
 """What a row means, in verl's layout or the plain one. A broken row raises ValueError; the caller knows its place."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from tailrace.data.messages import Message as Message
 from tailrace.data.messages import as_messages, ends_with_assistant
 from tailrace.data.rows import Row
 from tailrace.system.values import pack
+from tailrace.usercode import testcases
 
 # The columns that are looked for when none is named. A run's config.yaml spells them out, so they need not exist.
 ANSWER = "answer"
@@ -42,6 +43,8 @@ class Layout(msgspec.Struct, frozen=True):
     """A built-in scorer will read the answer."""
     response_key: str | None = None
     continue_final_message: bool = False
+    scores_code: Callable[[str], bool] | None = None
+    """It says whether the rows of a `data_source` go to the code scorer, whose ground truth is tests."""
 
     def check_columns(self, columns: list[str]) -> None:
         """Refuse a file that lacks a column which each file needs."""
@@ -59,7 +62,8 @@ class Layout(msgspec.Struct, frozen=True):
         found = listed(columns)
         columns = self._respelt(columns)
         needs_answer = self.require_answer or self.answer_key != ANSWER
-        if needs_answer and self.answer_key not in columns and "reward_model" not in columns:
+        instead = {"reward_model", *(testcases.COLUMNS if self.scores_code and self.answer_key == ANSWER else ())}
+        if needs_answer and self.answer_key not in columns and instead.isdisjoint(columns):
             raise ValueError(f"no column {self.answer_key!r}; {found}. Name the answer's with data.answer_key")
         if self.response_key is not None and self.response_key not in columns:
             raise ValueError(f"no column {self.response_key!r} (distill.response_key); {found}")
@@ -100,11 +104,18 @@ class Layout(msgspec.Struct, frozen=True):
         extra_info = as_nested(row.pop("extra_info", None), "extra_info", dict)
 
         truth = as_nested(row.pop("reward_model", None), "reward_model", dict).get("ground_truth")
+        has_tests = self.scores_code is not None and self.scores_code(source)
         if truth is None or answer_was_named:
             truth = as_text(answer)
+            if has_tests:
+                filled = {key: value for key, value in stored.items() if not is_blank(value)}
+                truth = testcases.tests_in_row(filled | {self.answer_key: truth}, self.answer_key)
+                row = {key: value for key, value in row.items() if key not in testcases.COLUMNS}
             row.pop(self.answer_key, None)
             extra_info = row | extra_info
-        if self.require_answer:
+        if has_tests:
+            truth = _for_code_scorer(truth)
+        elif self.require_answer:
             truth = _for_built_in_scorers(truth)
         extra_info = {str(key): value for key, value in extra_info.items()}
         plain = len(messages) == 1 and messages[0]["content"] in map(as_text, texts)
@@ -113,6 +124,8 @@ class Layout(msgspec.Struct, frozen=True):
 
     def blank_column(self, example: Example) -> str | None:
         """Describe the column that the run needs and that this row leaves blank, if there is one."""
+        if example.ground_truth is None and self.scores_code and self.scores_code(example.data_source):
+            return f"tests in {self.answer_key!r} (data.answer_key), in reward_model.ground_truth or in other columns"
         if self.require_answer and example.ground_truth is None:
             return f"answer in {self.answer_key!r} (data.answer_key) or in reward_model.ground_truth"
         if self.response_key is not None and not example.responses:
@@ -211,6 +224,15 @@ def _for_built_in_scorers(truth: Any) -> Any:
     if not accepted:
         return None
     return accepted if isinstance(truth, list) else accepted[0]
+
+
+def _for_code_scorer(truth: Any) -> Any:
+    """Return the tests as they are, or None if there are none."""
+    try:
+        testcases.read_tests(truth)
+    except testcases.NoTests:
+        return None
+    return truth
 
 
 def _responses(value: Any, column: str) -> list[str]:

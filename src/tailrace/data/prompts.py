@@ -5,7 +5,7 @@ import logging
 import random
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from itertools import accumulate
@@ -58,6 +58,7 @@ class PromptSet:
         training: bool = True,
         other_paths: Sequence[str] = (),
         vision: "Vision | None" = None,
+        scores_code: Callable[[str], bool] | None = None,
     ) -> None:
         if not paths:
             raise InputError("no data files are given")
@@ -65,7 +66,7 @@ class PromptSet:
         prompt_keys = [prompt_key] if isinstance(prompt_key, str) else list(prompt_key)
         continues = bool(options.get("continue_final_message"))
         self._max_tokens = max_tokens
-        self._layout = Layout(prompt_keys, answer_key, require_answer, response_key, continues)
+        self._layout = Layout(prompt_keys, answer_key, require_answer, response_key, continues, scores_code)
         self._template = Template(tokenizer, system_prompt, options, vision)
         self._vision, self._image_reader = vision, ImageReader()
         self._prepare()

@@ -15,6 +15,7 @@ from tailrace.rewards.limit import Limit
 from tailrace.rewards.messages import CRASHED, TIMED_OUT, Case, GroupCase, Reply, Score, Signature
 from tailrace.rewards.worker import load, size_of
 from tailrace.usercode.pool import Pool, complete
+from tailrace.usercode.sandbox import Sandbox
 from tailrace.usercode.scheduler import Failure, Policy
 
 ASYNC_CASES = 64  # at once in one process
@@ -37,13 +38,14 @@ class ScoringPool:
         scrub: Callable[[str], str] = str,
         limit: Limit | None = None,
         part: str = "",
+        sandbox: Sandbox | None = None,
     ) -> None:
         if processes < 1 or timeout_s <= 0:
             raise InputError("reward.workers and reward.timeout_s must be positive")
         self._timeout_s, self._scrub, self._has_secrets = timeout_s, scrub, bool(kwargs)
         name = f"reward.function ({part})" if part else "reward.function"
         policy = Policy(name, timeout_s, max_processes=processes, max_async_calls=ASYNC_CASES, rerun=True)
-        loader = partial(load, function, dict(kwargs), timeout_s, bool(part))
+        loader = partial(load, function, dict(kwargs), timeout_s, bool(part), sandbox or Sandbox())
         self._pool = Pool(loader, policy, list[Reply], self._on_failure)
         self._calls = Calls(name, limit, self._pool.close, may_decline=bool(part))
 

@@ -7,16 +7,21 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tailrace.rewards import algebra
+from tailrace.rewards.code_runner import runner
 from tailrace.rewards.function import Reward, RewardFunction, to_score
 from tailrace.rewards.messages import CRASHED, Case, GroupCase, Reply, Score
 from tailrace.rewards.trl import GroupCall
 from tailrace.usercode import naming
+from tailrace.usercode.sandbox import Sandbox
 from tailrace.usercode.worker import Service
 
 
-def load(function: RewardFunction, kwargs: Mapping[str, Any], timeout_s: float, several: bool) -> Service:
+def load(
+    function: RewardFunction, kwargs: Mapping[str, Any], timeout_s: float, several: bool, sandbox: Sandbox
+) -> Service:
     # A response that defeats the algebra is wrong, so the algebra must give up before the pool does.
     algebra.checker.time_limit_s = min(algebra.TIME_LIMIT_S, timeout_s / 2)
+    runner.sandbox, runner.time_limit_s = sandbox, 0.8 * timeout_s  # and so is a program that takes too long
     with naming("reward.function"):
         reward = Reward(function, kwargs, several=several)
     loop = asyncio.new_event_loop()

@@ -20,7 +20,7 @@ from tailrace.run.model_checks import check_images, check_policy, fetch_checked
 from tailrace.run.model_stamp import ModelStamp
 from tailrace.run.plan import Plan
 from tailrace.run.prompts import choose_validation_prompts, open_prompts, open_template
-from tailrace.run.reward_checks import check_functions
+from tailrace.run.reward_checks import check_functions, check_sandbox
 from tailrace.rundir.identity import identify_model
 from tailrace.system.child import setting_up
 from tailrace.tools import ToolPool
@@ -65,8 +65,10 @@ def check_input(settings: Settings, start: Start | None = None, *, training: boo
     sources = {source for prompts in sets for source in prompts.sources}
     if isinstance(routes := settings.distill.teacher, dict) and (untaught := sorted(sources - routes.keys())):
         raise InputError(f"the data has the data_source {untaught[0]!r}, but distill.teacher has only {list(routes)}")
+    scored_sources = sets[-1].sources if settings.supervised else sources
     with setting_up(code.install):
-        group_rewards = check_functions(settings, sets[-1].sources if settings.supervised else sources)
+        group_rewards = check_functions(settings, scored_sources)
+    scores_code = check_sandbox(settings, scored_sources)
     if has_images and settings.reward.has_judge_or_model:
         log.warning("reward.judge and reward.model get the text of a prompt, and not its images")
     stamps = [ModelStamp.of("model.path", folder), *(ModelStamp.of("distill.teacher", place) for place in teachers)]
@@ -89,6 +91,7 @@ def check_input(settings: Settings, start: Start | None = None, *, training: boo
         adapter=start.adapter,
         reward_model=reward_model,
         group_rewards=group_rewards,
+        scores_code=scores_code,
         has_images=has_images,
         hub_models={name: [file.name for file in stamp.folder.iterdir()] for name, stamp in models if on_hub(name)},
         model_stamps=tuple(stamp for name, stamp in models if not on_hub(name)),

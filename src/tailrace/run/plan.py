@@ -31,6 +31,8 @@ class Plan:
     """Its folder."""
     group_rewards: frozenset[str] = frozenset()
     """The names of the reward functions that are in TRL's form, and so take a whole group."""
+    scores_code: bool = False
+    """Whether any row goes to the code scorer, which needs a sandbox."""
     has_images: bool = False
     """Whether any prompt may have one."""
     hub_models: dict[str, list[str]] = field(default_factory=dict)

@@ -16,6 +16,7 @@ from tailrace.data.vision import Vision
 from tailrace.errors import InputError
 from tailrace.group import Prompt
 from tailrace.model.files import stop_tokens
+from tailrace.rewards.code_settings import scores_code
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +28,7 @@ def open_prompts(
 ) -> PromptSet:
     data = settings.data
     scored = not settings.supervised or (settings.rewarded and not training)
+    may_score_code = scored and any(function in (None, "code") for function in settings.reward.functions)
     opener: Callable[..., PromptSet] = PromptSet
     if settings.supervised:
         opener = partial(
@@ -51,6 +53,7 @@ def open_prompts(
         training=training,
         other_paths=data.val if training else data.train,
         vision=Vision(folder, tokenizer, data.processor_options),
+        scores_code=partial(scores_code, settings) if may_score_code else None,
     )
 
 

@@ -29,6 +29,7 @@ _OPERATIONAL = (
     *("rollout.workers", "rollout.tensor_parallel", "rollout.max_running", "rollout.kv_tokens"),
     *("rollout.prefill_tokens", "reward.workers", "distill.workers", "tools.max_concurrent"),
     *("reward.replicas", "reward.max_concurrent", "reward.judge.api_key_env", "reward.judge.patience_s"),
+    "sandbox.isolation",
     *("log.tensorboard", "log.wandb", "log.prometheus_port", "log.prometheus_host"),
 )
 _NAMED_BY_CONTENT = ("data.val", "distill.teacher", "reward.model")

@@ -69,6 +69,8 @@ def tests_in_row(row: Mapping[str, Any], answer_key: str) -> dict[str, Any]:
     """Return a ground truth made of a row's columns: its answer, or else all that hold tests, and how to run them."""
     companions = [*_COMPANIONS, *(["prompt"] if row.get("entry_point") and isinstance(row.get("prompt"), str) else [])]
     truth = {key: row[key] for key in companions if key in row}
+    if row.get(answer_key) is None and answer_key in COLUMNS:
+        return truth
     if row.get(answer_key) is None:
         return truth | {key: row[key] for key in COLUMNS if key in row}
     if answer_key in COLUMNS:

@@ -18,7 +18,7 @@ UNSUPPORTED: list[tuple[str, tuple[Any, ...], str]] = [
     ("*.tool_config_path *.function_tool_path *.interaction_config_path *.agent_loop_config_path", OFF, TOOLS),
     ("*.custom_async_server.* *.agent_loop_manager_class *.multi_turn.completion_callback", OFF, TOOLS),
     (f"{ROLLOUT}.agent.default_agent_loop", AGENTS, TOOLS),
-    ("reward.sandbox_fusion.url", OFF, "no built-in scorer runs code; call the sandbox from reward.function"),
+    ("reward.sandbox_fusion.url", OFF, "the code scorer has a local sandbox, so remove this; see docs/code.md"),
     ("reward.reward_manager.source", (None, "register"), "there are no reward managers; use reward.function"),
     ("data.reward_fn_key", ("data_source",), "the column data_source chooses the scorer"),
     ("data.image_key", ("images", "image", None), "images are read from the column `images` or `image`; rename yours"),

@@ -20,8 +20,10 @@ from tailrace.config.settings import (
     DistillSettings,
     EvalSettings,
     JudgeSettings,
+    SandboxSettings,
     Settings,
     ToolSettings,
+    is_built_in,
 )
 
 _NO_TEACHER = [name for name in DistillSettings.model_fields if name not in ("teacher", "response_key")]
@@ -126,6 +128,10 @@ def _scoring(settings: Settings) -> Iterator[Unused]:
         yield Unused("reward.judge", _NO_JUDGE, "reward.judge.base_url is not set", switches=("reward.judge.base_url",))
     if not settings.reward.model:
         yield Unused("reward", ["model_weight"], "reward.model is not set", switches=("reward.model",))
+    functions = settings.reward.functions if settings.calls_scorer else []
+    if all(is_built_in(function) and function not in (None, "code") for function in functions):
+        reason = "reward.function names nothing that runs code"
+        yield Unused("sandbox", SandboxSettings.model_fields, reason, choices=("reward.function",))
     if not settings.multi_turn:
         reason = "neither tools.functions nor tools.environment is set"
         yield Unused("tools", _NO_TOOLS, reason, switches=("tools.functions", "tools.environment"))

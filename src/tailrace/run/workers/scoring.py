@@ -9,6 +9,7 @@ from tailrace.config import scrub
 from tailrace.config.settings import Settings
 from tailrace.group import Group
 from tailrace.rewards import Score, ScoringPool
+from tailrace.rewards.code_settings import sandbox_of
 from tailrace.rewards.judge.scorer import Judge
 from tailrace.rewards.limit import Limit
 from tailrace.rewards.parts import Part, combine, parts_of, stands_alone
@@ -16,11 +17,14 @@ from tailrace.run.messages import AskForPlace, ReleasePlace
 from tailrace.run.plan import Plan
 from tailrace.run.workers import cases
 from tailrace.run.workers.link import Link
+from tailrace.usercode import sandbox
 from tailrace.usercode.pool import complete
 
 
 def open_scoring(plan: Plan, link: Link, *, validating: bool = False) -> "Scoring":
     """The supervisor keeps the places of `reward.max_concurrent`, and hears that a wait for the judge is no stall."""
+    if plan.scores_code:  # the supervisor has checked only its own machine
+        sandbox.check(sandbox_of(plan.settings))
     limit = None
     if plan.settings.reward.max_concurrent:
         limit = Limit(partial(link.send, AskForPlace()), partial(link.send, ReleasePlace()))
@@ -58,6 +62,7 @@ class Scoring:
                 scrub=partial(scrub, settings=settings),
                 limit=limit,
                 part="" if stands_alone(self._parts) else part.name,
+                sandbox=sandbox_of(settings),
             )
             for part in self._parts
             if part.kind == "function"

@@ -161,7 +161,9 @@ class Session:
             with suppress(psutil.NoSuchProcess):
                 self._first.kill()
                 deadline = time.monotonic() + _END_S
-                while self._first.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                while time.monotonic() < deadline and (
+                    self._process.poll() is None or self._first.status() != psutil.STATUS_ZOMBIE
+                ):
                     time.sleep(0.0005)
             self._process.kill()
         self._process.wait()

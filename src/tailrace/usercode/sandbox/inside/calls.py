@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 REQUEST, PASSED, FAILED, BROKEN = b"?", b"+", b"-", b"!"
 
 _COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset}
+_COMPARISONS = ("startswith", "endswith", "issubset", "issuperset", "isdisjoint")  # which are told what is expected
 _NUMBERS = {"Fraction": "fractions", "Decimal": "decimal", "complex": "builtins"}
 
 
@@ -31,6 +32,7 @@ def main(send: Callable[[bytes], None], receive: Callable[[], bytes]) -> None:
         _serve(send, receive, *arguments)
     else:
         send(_Tests(send, receive).run(*arguments))
+        receive()  # until the session ends it
     os._exit(0)
 
 
@@ -198,7 +200,7 @@ class Remote:
         return self._ask("call", self, arguments, keywords)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") and name != "__name__":  # libraries ask for these in order to compare
+        if name in _COMPARISONS or (name.startswith("__") and name != "__name__"):  # numpy compares through these
             raise AttributeError(name)
         return self._ask("getattr", self, name)
 

@@ -1,0 +1,15 @@
+"""What a run's settings mean for the code scorer."""
+
+from tailrace.config.settings import Settings
+from tailrace.usercode.sandbox import Sandbox
+from tailrace.usercode.testcases import chooses_code
+
+
+def sandbox_of(settings: Settings) -> Sandbox:
+    return Sandbox(**settings.sandbox.model_dump() | {"packages": tuple(settings.sandbox.packages)})
+
+
+def scores_code(settings: Settings, data_source: str) -> bool:
+    """Whether rows from this source go to the code scorer."""
+    functions = settings.reward.functions_for(data_source) if settings.calls_scorer else []
+    return "code" in functions or (None in functions and chooses_code(data_source))
