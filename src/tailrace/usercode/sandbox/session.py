@@ -2,6 +2,7 @@
 
 import importlib.util
 import marshal
+import math
 import os
 import re
 import secrets
@@ -54,7 +55,7 @@ class Session:
     def __init__(self, sandbox: Sandbox, script: str) -> None:
         self._sandbox = sandbox
         self._first: psutil.Process | None = None  # of the sandbox's own processes
-        self._watch_at = time.monotonic() + _WATCH_S
+        self._watch_at = math.inf  # until untrusted code can run
         self._path = list(dict.fromkeys(str(package.parent) for package in package_paths(sandbox.packages)))
         self._socket, theirs = socket.socketpair()
         self._cleanup = ExitStack()
@@ -80,6 +81,7 @@ class Session:
             if said.startswith("bwrap:"):
                 said = f"{said.rstrip('.')}. If a container or AppArmor forbids namespaces, docs/code.md has the remedy"
             raise Unavailable(said or f"Python did not start in it: {stopped}") from None
+        self._watch_at = time.monotonic() + _WATCH_S
         if self._sandbox.isolation != "none":
             info = re.search(rb'"child-pid": *(\d+)', os.read(self._info, 4096))
             assert info
@@ -202,12 +204,13 @@ class Session:
         self._socket.settimeout(min(deadline - now, _WATCH_S))
         if now < self._watch_at:
             return
-        self._watch_at = now + _WATCH_S
-        memory = threads = 0
+        began, memory, threads = time.thread_time(), 0, 0
         for process in self._processes():
             with suppress(psutil.Error):
                 memory += process.memory_info().rss
                 threads += process.num_threads()
+        # Finding them reads every process of the machine, and must not take over a tenth of a core.
+        self._watch_at = now + max(_WATCH_S, 10 * (time.thread_time() - began))
         if memory > self._sandbox.memory_mb << 20:
             raise Stopped("it used too much memory")
         if threads > self._sandbox.processes + _OWN_PROCESSES:

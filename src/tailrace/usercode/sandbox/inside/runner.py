@@ -5,6 +5,7 @@
 from __future__ import annotations
 
 import builtins
+import gc
 import marshal
 import os
 import sys
@@ -24,6 +25,7 @@ def main(send: Callable[[bytes], None], receive: Callable[[], bytes]) -> None:
         vars(module).update(__builtins__=builtins)
         exec(preamble, vars(module))  # here, so that only the first program waits for its imports
         streams = [_new_file(".stdin", stdin), _new_file(".stdout", b""), _new_file(".stderr", b"")]
+        gc.freeze()  # or the child's collections would copy every page
         child = os.fork()
         if not child:
             break
