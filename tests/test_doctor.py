@@ -1,5 +1,6 @@
 import os
 import re
+import shutil
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -66,7 +67,7 @@ def test_all_is_well(device):
     assert [re.split("  +", line)[:2] for line in lines] == [["ok", check.name] for check in CHECKS]
     assert f"torch {torch.__version__.partition('+')[0]}" in lines[0]
     assert re.search(rf"{device.type} 0.* of [\d.]+ GiB free", lines[5])
-    assert sys.platform != "linux" or "bubblewrap 0." in lines[4]
+    assert not shutil.which("bwrap") or "bubblewrap 0." in lines[4]
     assert re.search(r"\d+ cores to use, [\d.]+ of [\d.]+ GiB of memory free", lines[2])
 
 

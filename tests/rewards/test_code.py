@@ -1,7 +1,7 @@
 import base64
 import json
 import pickle
-import sys
+import shutil
 import zlib
 
 import numpy as np
@@ -13,7 +13,7 @@ from tailrace.rewards.code_runner import program_in, runner
 from tailrace.usercode.sandbox import Sandbox, Session
 from tailrace.usercode.testcases import read_tests
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the sandbox needs Linux")
+pytestmark = pytest.mark.skipif(not shutil.which("bwrap"), reason="the sandbox needs bubblewrap")
 
 FUNCTION = "def add(a, b):\n    return a + b"
 METHOD = "class Solution:\n    def add(self, a: int, b: Optional[int]):\n        return a + b"

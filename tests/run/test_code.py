@@ -3,8 +3,8 @@
 import json
 import re
 import select
+import shutil
 import socket
-import sys
 import uuid
 from pathlib import Path
 from types import SimpleNamespace
@@ -26,7 +26,7 @@ from tailrace.usercode.sandbox import Sandbox, bubblewrap
 from tests import tiny
 from tests.usercode.test_sandbox import leaves_a_child, marked
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the sandbox needs Linux")
+pytestmark = pytest.mark.skipif(not shutil.which("bwrap"), reason="the sandbox needs bubblewrap")
 
 ADD = "def add(a, b): return a + b\nif __name__ == '__main__': print(add(*map(int, input().split())))"
 MANUAL = re.search(r"```json\n(.*?)```", (Path(__file__).parents[2] / "docs/code.md").read_text(), re.DOTALL)[1]

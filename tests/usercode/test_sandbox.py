@@ -6,6 +6,7 @@ Most also run with `isolation="none"`, where they must succeed: so a failure in 
 import os
 import re
 import select
+import shutil
 import socket
 import subprocess
 import sys
@@ -22,7 +23,7 @@ from tailrace.errors import InputError
 from tailrace.usercode.sandbox import Programs, Sandbox, Stopped, Unavailable, bubblewrap, check, syscalls
 from tailrace.usercode.sandbox.rules import FILE_BYTES
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the sandbox needs Linux")
+pytestmark = pytest.mark.skipif(not shutil.which("bwrap"), reason="the sandbox needs bubblewrap")
 
 OPEN = Sandbox(isolation="none")
 PATIENCE_S = 60

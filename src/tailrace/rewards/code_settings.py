@@ -1,12 +1,14 @@
 """What a run's settings mean for the code scorer."""
 
+import msgspec
+
 from tailrace.config.settings import Settings
 from tailrace.usercode.sandbox import Sandbox
 from tailrace.usercode.testcases import chooses_code
 
 
 def sandbox_of(settings: Settings) -> Sandbox:
-    return Sandbox(**settings.sandbox.model_dump() | {"packages": tuple(settings.sandbox.packages)})
+    return msgspec.convert(settings.sandbox.model_dump(), Sandbox)
 
 
 def scores_code(settings: Settings, data_source: str) -> bool:
