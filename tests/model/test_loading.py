@@ -17,7 +17,8 @@ from tests import families, tiny
 
 def reference(folder):
     multimodal = "text_config" in json.loads((folder / "config.json").read_text())
-    return (AutoModelForImageTextToText if multimodal else AutoModelForCausalLM).from_pretrained(folder)
+    kind = AutoModelForImageTextToText if multimodal else AutoModelForCausalLM
+    return kind.from_pretrained(folder, attn_implementation="eager")
 
 
 def assert_equal(found, expected):

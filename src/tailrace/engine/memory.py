@@ -8,6 +8,7 @@ import logging
 import math
 from typing import Any, NamedTuple
 
+import torch
 from transformers import PreTrainedModel
 
 from tailrace.config.settings import Settings
@@ -56,9 +57,25 @@ def vllm_kv_bytes(model: PreTrainedModel, settings: Settings, spare: int, on_cpu
         update = 2 * max(anatomy.output_head(model).weight.nbytes, *layers)  # each is built anew beside the old one
         spare = int(_USABLE * spare) - (weights + update) // ranks - _step_bytes(model, settings)
     token_bytes = _token_bytes(model, ranks)
-    longest = context_tokens(settings) + _BLOCK_TOKENS
+    block, further = _vllm_blocks(model)
+    longest = context_tokens(settings) + (1 + further) * block
     tokens = rollout.kv_tokens or _within(rollout.max_running * longest, spare // token_bytes, settings)
-    return (max(tokens, longest) + _BLOCK_TOKENS) * token_bytes  # it keeps one block empty
+    return (max(tokens, longest) + block) * token_bytes  # it keeps one block empty
+
+
+def _vllm_blocks(model: PreTrainedModel) -> tuple[int, int]:
+    """Estimate the tokens in a block of vLLM's, and how many it counts for a layer besides a sequence's own.
+
+    A window may begin in the middle of a block. In a hybrid model it makes every block large enough for a recurrent
+    state, and a running sequence holds two.
+    """
+    config, sizes = anatomy.text_config(model.config).to_dict(), _sizes(model)
+    if not any(isinstance(module, torch.nn.Conv1d) for module in anatomy.decoder(model).modules()):
+        return _BLOCK_TOKENS, 1 if config.get("sliding_window") else 0
+    delta = math.prod(config.get(f"linear_{key}") or 0 for key in ("num_value_heads", "key_head_dim", "value_head_dim"))
+    mamba = 2 * sizes.width * (config.get("mamba_d_state") or config.get("ssm_state_size") or 0)
+    tokens = 4 * max(delta, mamba) / (2 * sizes.kv_heads * sizes.head * model.dtype.itemsize)
+    return (1 + math.ceil(tokens / _BLOCK_TOKENS)) * _BLOCK_TOKENS, 2  # one more for the convolution's inputs
 
 
 def context_tokens(settings: Settings) -> int:

@@ -42,12 +42,17 @@ def write_model(
 ) -> None:
     """Writes the parameters in `dtype`, asking for each value once and in order, and then the rest of `source`."""
     write_weights(shapes, value, source, target, dtype)
-    _carry_files(source, target)
-    _describe_weights(source, target, str(dtype).removeprefix("torch."))
+    write_description(source, target, dtype)
     tokenizer = load_tokenizer(source)
     if template := template_options.get("chat_template"):
         _set_chat_template(target, tokenizer, template)
     _set_stop_tokens(target, stop_tokens(source, tokenizer, template_options))
+
+
+def write_description(source: Path, target: Path, dtype: torch.dtype) -> None:
+    """Copy all but the weights, with a config.json that describes them as unquantised and in `dtype`."""
+    _carry_files(source, target)
+    _describe_weights(source, target, str(dtype).removeprefix("torch."))
 
 
 def _carry_files(source: Path, target: Path) -> None:

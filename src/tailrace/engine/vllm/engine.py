@@ -22,6 +22,8 @@ from tailrace.engine.vllm.options import engine_arguments, set_environment
 from tailrace.engine.vllm.sweeper import Sweeper
 from tailrace.engine.vllm.weights import CpuWeights
 from tailrace.errors import Diverged, InputError, RunError
+from tailrace.model.export import write_description
+from tailrace.model.stored import read_quantization
 
 _CHECKED_TOKENS = 8
 _TOLERANCES = {torch.float32: 0.02, torch.bfloat16: 0.5}  # far above rounding, and below what a wrong layout gives
@@ -37,6 +39,10 @@ class VllmEngine:
         self.version = self.sampled_tokens = 0
         self._weights, self._sweeper = CpuWeights(folder, dtype, settings.lora), Sweeper()
         arguments = engine_arguments(folder, settings, dtype, kv_bytes, tied=self._weights.tied)
+        if read_quantization(folder):  # vLLM gets the weights dequantised, and no override can remove a key
+            (described := self._sweeper.folder / "model").mkdir()
+            write_description(folder, described, dtype)
+            arguments["model"] = str(described)
         self._vllm = _start(arguments, self._sweeper.folder)
         self._sweeper.started()
         try:
@@ -140,8 +146,11 @@ class VllmEngine:
 def _start(arguments: dict[str, Any], private: Path) -> Any:
     set_environment(private)
     from vllm import EngineArgs, LLMEngine
+    from vllm.platforms import current_platform
     from vllm.v1.executor import multiproc_executor
 
+    if current_platform.is_cpu():  # that build's own kernel gives LFM2 and GLM-4.7-Flash the wrong positions
+        arguments.setdefault("compilation_config", {"custom_ops": ["-rotary_embedding"]})
     # Ranks on a CPU name their shared memory after this file, so it must have the folder's mark.
     multiproc_executor.get_file_store_init_method = lambda: f"file://{private / private.name}"
     known = [field.name for field in dataclasses.fields(EngineArgs)]

@@ -109,10 +109,8 @@ def engine_arguments(
 
 
 def _overrides(written: dict[str, Any], given: dict[str, Any], tied: bool) -> dict[str, Any]:
-    """Describe the weights that vLLM is given, where config.json describes the files, which it does not load."""
-    overrides = given | {"tie_word_embeddings": tied}  # the files may have a head of their own all the same
-    if written.get("quantization_config"):
-        overrides["quantization_config"] = None
+    """The files may have a head of their own whatever the configuration says, and vLLM does not load them."""
+    overrides = given | {"tie_word_embeddings": tied}
     if isinstance(text := written.get("text_config"), dict):
         overrides["text_config"] = _overrides(text, given.get("text_config", {}), tied)
     return overrides

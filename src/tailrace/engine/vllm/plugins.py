@@ -1,5 +1,6 @@
 """What vLLM is told to import into each of its workers: a logits processor and a worker extension."""
 
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -64,4 +65,25 @@ class Loader:
         if not any(name.endswith("lm_head") for name, _ in modules):  # Gemma 2 computes with its embedding
             places = without_ties(places)
         with set_current_vllm_config(self.vllm_config):  # vllm-ascend's worker does not do this itself
-            self.reload_weights(weights_iterator=read_shared(Path(folder), path, places))
+            tensors = read_shared(Path(folder), path, places)
+            if self.vllm_config.model_config.hf_config.model_type == "gpt_oss":
+                _reload_gpt_oss(self, dict(tensors))
+            else:
+                self.reload_weights(weights_iterator=tensors)
+
+
+def _reload_gpt_oss(worker: Any, tensors: dict[str, Tensor]) -> None:
+    """vLLM would copy its stacked experts and its sinks into tensors that, during a reload, have no memory."""
+
+    def one_expert_at_a_time() -> Iterator[tuple[str, Tensor]]:
+        for key, tensor in tensors.items():
+            layer, stacked, part = key.partition(".experts.")
+            if stacked:
+                yield from ((f"{layer}.experts.{number}.{part}", expert) for number, expert in enumerate(tensor))
+            else:
+                yield key, tensor
+
+    sinks = [(key, tensors.pop(key)) for key in list(tensors) if key.endswith(".sinks")]
+    worker.reload_weights(weights_iterator=one_expert_at_a_time())
+    with torch.no_grad():
+        worker.get_model().load_weights(sinks)

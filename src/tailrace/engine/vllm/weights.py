@@ -13,10 +13,11 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from transformers import Conv1D, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from tailrace.config.settings import LoraSettings
+from tailrace.model import anatomy
 from tailrace.model.conversion import Conversion
 from tailrace.model.loading import empty_network, meta_network
 from tailrace.model.lora import is_adapter, merge
@@ -32,12 +33,12 @@ class CpuWeights:
     """It holds the language model's parameters and stored buffers. vLLM is given no vision or audio tower."""
 
     def __init__(self, folder: Path, dtype: torch.dtype, lora: LoraSettings) -> None:
-        self._network, self._reader = empty_network(folder, dtype, "eager"), Reader(folder)
+        self._network, self._reader = _language_model(folder, dtype), Reader(folder)
         self.tied = self._network.get_output_embeddings().weight is self._network.get_input_embeddings().weight
         self.dtype, self._lora = dtype, lora
         self._adapters: dict[str, Tensor] = {}
         self.places: dict[str, Place] = {}
-        tensors, size = _of_language_model(self._network), 0
+        tensors, size = self._network.state_dict(keep_vars=True), 0
         placed: dict[int, Place] = {}
         for name, tensor in tensors.items():
             if id(tensor) not in placed:
@@ -48,7 +49,7 @@ class CpuWeights:
         self._descriptor = os.memfd_create("tailrace-weights")  # it has no name, so it cannot be left behind
         os.posix_fallocate(self._descriptor, 0, size)
         self.path = f"/proc/{os.getpid()}/fd/{self._descriptor}"
-        self._tensors = _mapped(self.path, self.places)
+        self._tensors = _mapped(self.path, self.places, mmap.ACCESS_WRITE)
         for name, tensor in tensors.items():
             if tensor.is_meta:  # so it is not a buffer, nor the second name of a tied pair
                 value = self._reader.fill(name, self._tensors[name])
@@ -78,7 +79,7 @@ class CpuWeights:
     def _adapter(self, name: str) -> Tensor:
         if name not in self._adapters:
             layer, _, factor = name.partition(".lora_")
-            outputs, inputs = self._as_linear(layer).shape
+            outputs, inputs = self._tensors[f"{layer}.weight"].shape
             shape = (self._lora.rank, inputs) if factor.startswith("A") else (outputs, self._lora.rank)
             self._adapters[name] = torch.zeros(shape, dtype=self.dtype)
         return self._adapters[name]
@@ -90,15 +91,10 @@ class CpuWeights:
         weight = self._reader.fill(name, self._tensors[name])
         weight.copy_(merge(name, weight.float(), factors, self._lora))
 
-    def _as_linear(self, layer: str) -> Tensor:
-        """Return the layer's weight as [outputs, inputs]. GPT-2's layers keep theirs the other way round."""
-        weight = self._tensors[f"{layer}.weight"]
-        return weight.T if isinstance(self._network.get_submodule(layer), Conv1D) else weight
-
 
 def read_shared(folder: Path, path: str, places: dict[str, Place]) -> Iterator[tuple[str, Tensor]]:
     """In any process on this machine: the tensors of a `CpuWeights`, layer by layer and named as in a checkpoint."""
-    tensors = _mapped(path, places)
+    tensors = _mapped(path, places, mmap.ACCESS_COPY)  # some of vLLM's loaders write to what they are given
     return _as_published(folder).as_stored(tensors.items(), tensors.__getitem__)
 
 
@@ -118,18 +114,20 @@ def _as_published(folder: Path) -> Conversion:
     return Conversion(network, {key: stored.get(key, tensor.shape) for key, tensor in saved.items()})
 
 
-def _of_language_model(network: PreTrainedModel) -> dict[str, Tensor]:
-    tensors = network.state_dict(keep_vars=True)
-    if getattr(network.config, "text_config", None) is None:
-        return tensors
-    parts = (network.get_decoder(), network.get_output_embeddings())
-    own = {id(tensor) for part in parts for tensor in part.state_dict(keep_vars=True).values()}
-    return {name: tensor for name, tensor in tensors.items() if id(tensor) in own}
+def _language_model(folder: Path, dtype: torch.dtype) -> PreTrainedModel:
+    """Build the network with no memory for its parameters, and without its towers."""
+    network = empty_network(folder, dtype, "eager")
+    for name in anatomy.beside_decoder(network):
+        parent, _, child = name.rpartition(".")
+        setattr(network.get_submodule(parent), child, None)
+    # Where vLLM runs transformers' own class, it wraps that class, whose every instance must then have this.
+    anatomy.decoder(network).do_not_compile = True  # type: ignore[assignment]
+    return network
 
 
-def _mapped(path: str, places: dict[str, Place]) -> dict[str, Tensor]:
+def _mapped(path: str, places: dict[str, Place], access: int) -> dict[str, Tensor]:
     with Path(path).open("r+b") as file:
-        memory = mmap.mmap(file.fileno(), 0)
+        memory = mmap.mmap(file.fileno(), 0, access=access)
     return {
         name: torch.frombuffer(memory, dtype=getattr(torch, dtype), count=math.prod(shape), offset=offset).view(shape)
         for name, (offset, shape, dtype) in places.items()
