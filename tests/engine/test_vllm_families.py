@@ -38,11 +38,10 @@ CHANGES = {
     "glm4_moe_lite": {**_LATENT, "topk_method": "noaux_tc", "first_k_dense_replace": 1},
     "gemma4": {"image_token_id": 70, "video_token_id": 71, "audio_token_id": 72},  # so that none is ever sampled
     "olmoe": {"clip_qkv": None},
-    "granitemoehybrid": {"mamba_chunk_size": 512},  # the CPU build fails on a prompt of more than one chunk
     "gpt2": {"scale_attn_by_inverse_layer_idx": False},
 }
 ONLY_BFLOAT16 = ("qwen3_5", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
-NEED_TORCHVISION = ("qwen3_5", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_vl", "gemma4")
+NEED_TORCHVISION = ("qwen3_5", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_vl", "gemma4", "mistral3")
 
 
 def save(folder, family, seed=0):
@@ -52,7 +51,7 @@ def save(folder, family, seed=0):
     changes |= {"hidden_size": 128, "intermediate_size": 128, "initializer_range": 0.07, **CHANGES.get(family, {})}
     if "mrope_section" in (rope := text.get("rope_parameters", {})):
         changes["rope_parameters"] = rope | {"mrope_section": [3, 3, 2] if "qwen3_5" in family else [6, 5, 5]}
-    if family in ("qwen3_5", "qwen3_vl"):
+    if family in ("qwen3_5", "qwen3_vl", "gemma4", "mistral3"):
         changes["vision_config"] = families.CONFIGS[family]["vision_config"] | {"out_hidden_size": 128}
     return families.save(folder, family, seed, **changes)
 
@@ -104,10 +103,16 @@ def test_vllm_gets_adapters_merged_as_peft_merges_them(tiny_model, tmp_path, fam
     weights.close()
 
 
-def start_family(start, folder, family):
+def skip_if_not_importable(family):
     if family in NEED_TORCHVISION and not importlib.util.find_spec("torchvision"):
         pytest.skip("vLLM imports torchvision for this family")
+
+
+def start_family(start, folder, family):
+    skip_if_not_importable(family)
     words = [REPACKING] if any(".experts." in name for name in meta_network(folder).state_dict()) else []
+    if family == "granitemoehybrid":  # the CPU build fails as it saves a Mamba-2 state in the middle of a prompt
+        words.append("rollout.vllm.enable_prefix_caching=false")
     dtype = torch.bfloat16 if family in ONLY_BFLOAT16 else torch.float32
     # The pool is the smallest that a run may ask for.
     engine = start(folder, *words, "rollout.max_running=5", "rollout.kv_tokens=1", dtype=dtype)

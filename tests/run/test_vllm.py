@@ -11,6 +11,7 @@ import pytest
 
 import tailrace
 from tests.engine.engines import VLLM, needs_vllm
+from tests.engine.test_vllm_families import save, skip_if_not_importable
 from tests.run.harness import untimed
 from tests.run.test_episodes import CALLS
 
@@ -81,3 +82,14 @@ def test_it_listens_on_loopback_is_replaced_when_killed_and_leaves_nothing(run, 
     os.kill(process.pid, signal.SIGKILL)
     assert ("one of vLLM's ranks has died" in run.end(process, -signal.SIGKILL)) == (ranks == 2)
     assert files() <= before
+
+
+@pytest.mark.parametrize(("family", "more"), [("qwen3_5", ["model.dtype=bfloat16"]), ("lfm2", ["lora=4"])])
+def test_a_hybrid_trains_and_the_trainer_agrees_with_vllm_after_each_update(run, family, more):
+    skip_if_not_importable(family)
+    words = [*run.words, *VLLM, f"model.path={save(run.folder / 'source', family)}", *more]
+    lines = tailrace.train(
+        *words, "rollout.group_size=16", "train.steps=4", "train.lr=5e-3", "max_staleness=0", reward=says_yes
+    )
+    assert min(line["grad_norm"] for line in lines) > 0
+    assert max(line["logprob_gap"] for line in lines) < (0.04 if family == "qwen3_5" else 1e-5)
