@@ -9,6 +9,7 @@ from tailrace.model import anatomy, tiers
 from tailrace.model.adapter import Tier
 from tailrace.model.anatomy import Unsupported
 from tailrace.model.fast import swapping
+from tailrace.model.loading import empty_network
 from tailrace.model.logits import LogitTransform
 from tailrace.model.miniature import shrink
 from tailrace.model.tiers import check_context, choose_tier
@@ -44,6 +45,7 @@ def test_the_named_families_share_prefixes_and_their_mixtures_can_be_replayed(ti
     [
         ("cohere", {"logit_scale": 0.0625}, LogitTransform(0.0625)),
         ("granite", {"logits_scaling": 8.0}, LogitTransform(0.125)),
+        ("granite", {"logits_scaling": 32}, LogitTransform(1 / 32)),  # which the miniature takes for a length
         ("gemma2", {"head_dim": 8, "final_logit_softcapping": 30.0}, LogitTransform(1.0, 30.0)),
     ],
 )
@@ -121,6 +123,7 @@ def test_a_model_that_sees_the_future_is_refused(choose):
     [
         ("llama", {"num_hidden_layers": 126, "hidden_size": 16384, "num_attention_heads": 128}, 2),
         ("deepseek_v3", {}, 3),
+        ("granitemoehybrid", {"layer_types": (["mamba"] * 7 + ["attention"]) * 4, "mamba_d_state": 128}, 3),
         ("qwen3_next", {"num_hidden_layers": 96}, 3),
         ("gemma4_text", {"num_hidden_layers": 60, "num_kv_shared_layers": 18}, 7),
     ],
@@ -156,3 +159,15 @@ def test_rope_that_changes_with_the_length_is_accepted_only_up_to_that_length(ch
     check_context(config, limit)
     with pytest.raises(Unsupported, match=f"past {limit} positions"):
         check_context(config, limit + 1)
+
+
+def test_a_routing_bias_is_neither_rounded_nor_trained_however_it_is_loaded(tiny_model):
+    experts = {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 8}
+    folder = tiny_model("minimax_m2", **experts)
+    networks = [tiny.ours(folder, torch.bfloat16).network, empty_network(folder, torch.bfloat16, "eager")]
+    assert {buffer.dtype for each in networks for name, buffer in each.named_buffers() if "bias" in name} == {
+        torch.float32
+    }
+    network = tiny.ours(tiny_model("ernie4_5_moe", moe_num_experts=4, moe_k=2, moe_intermediate_size=16)).network
+    frozen = [name for name, parameter in network.named_parameters() if not parameter.requires_grad]
+    assert frozen and all(name.endswith("e_score_correction_bias") for name in frozen)

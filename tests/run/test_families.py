@@ -28,7 +28,7 @@ def test_a_hybrid_mixture_trains_in_shards_with_a_plain_teacher_and_replays_its_
 
 def test_a_model_of_the_plain_tier_trains_and_validates(run, tiny_model):
     words = [f"model.path={tiny_model('mamba')}", run.validating, "max_staleness=0", "train.steps=2", "lora=2"]
-    first, *steps = tailrace.train(*run.words, *words, "lora.targets=in_proj")
+    first, *steps = tailrace.train(*run.words, *words)
     assert max(line["logprob_gap"] for line in steps) < 1e-5 < min(line["grad_norm"] for line in steps)
     assert "val/score" in first and "val/score" in steps[-1]
 

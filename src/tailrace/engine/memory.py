@@ -41,6 +41,8 @@ def builtin_pools(
         spare = int(_USABLE * spare) - second_copy - _step_bytes(model, settings) - _attention_bytes(model, settings)
     if needs and needs.states:  # two for each sequence, as a tree has fewer forks than leaves, in half of the memory
         running = max(1, min(running, spare // (4 * needs.state_bytes)))
+        if running < rollout.max_running:
+            log.info("an engine has memory for the recurrent states of %d responses at a time", running)
         spare -= 2 * running * needs.state_bytes
     prompts = math.ceil(running / group_size) + 1 if needs else running
     useful = prompts * prompt_tokens + running * rollout.max_response_tokens

@@ -142,9 +142,9 @@ class Model:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[N, width] -> [N, vocabulary]."""
-        return self.fit.logits(self.head(hidden))
+        return self.fit.logits(self.head(hidden.to(self.dtype)))
 
     def _up_to_head(self, **inputs: Any) -> Tensor:
         """The logits of every token would not fit in memory, so the forward pass ends where it calls the head."""
         (hidden,), _ = anatomy.arguments_of(self.head, lambda: self.network(**inputs, use_cache=False))
-        return hidden.flatten(0, 1).to(self.dtype)
+        return hidden.flatten(0, 1)

@@ -19,6 +19,12 @@ def text_config(config: Any) -> Any:
     return config.text_config if is_multimodal(config) else config
 
 
+def ropes(config: Any) -> list[dict[str, Any]]:
+    """Return the settings of its rotary positions: none, one, or one for each kind of layer."""
+    given = getattr(text_config(config), "rope_parameters", None) or {}
+    return [given] if "rope_type" in given else [each for each in given.values() if isinstance(each, dict)]
+
+
 def decoder_name(network: PreTrainedModel) -> str:
     """Name the module that holds the language model's layers, apart from any vision or audio tower."""
     kind = type(text_config(network.config))

@@ -25,7 +25,7 @@ __all__ = ["build_network", "empty_network", "load_network", "meta_network", "ne
 
 
 def load_network(folder: Path, dtype: torch.dtype, attention: str) -> PreTrainedModel:
-    """Load on the CPU, in evaluation mode: dropout would make the trainer disagree with the sampler."""
+    """Load on the CPU, in evaluation mode. Its tensors may be views of the files."""
     reader = Reader(folder)
     reader.check()
     if read_quantization(folder):
@@ -46,8 +46,10 @@ def load_network(folder: Path, dtype: torch.dtype, attention: str) -> PreTrained
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"model.path: {folder} lacks {len(missing)} of its weights, such as {missing[0]}")
     cast_parameters(network, dtype)
-    for tensor in (*network.parameters(), *network.buffers()):
-        tensor.data = tensor.data.clone()  # or it may be a view of the file, and change when that is overwritten
+    for name, parameter in meta_network(folder).named_parameters():
+        if not parameter.requires_grad:  # such as ERNIE's routing bias, which from_pretrained unfreezes
+            network.get_parameter(name).requires_grad_(False)
+    _read_buffers(network, reader)
     return network
 
 
@@ -68,14 +70,18 @@ def hollow_network(config: PretrainedConfig, attention: str, dtype: torch.dtype)
 
 def _with_buffers(folder: Path, reader: Reader, dtype: torch.dtype, attention: str) -> PreTrainedModel:
     network = hollow_network(_config_of_weights(folder, reader), attention, dtype)
+    _read_buffers(network, reader)
+    return network
+
+
+def _read_buffers(network: PreTrainedModel, reader: Reader) -> None:
+    """They stay in float32. A routing bias that was rounded in the engine alone would choose other experts there."""
     persistent = network.state_dict().keys()
     for name, buffer in network.named_buffers():
         optional = any(re.search(pattern, name) for pattern in network._keys_to_ignore_on_load_missing or ())
         if name in persistent and (reader.has(name) or not optional):
-            if any(re.search(pattern, name) for pattern in network._keep_in_fp32_modules_strict or ()):
-                buffer.data = buffer.data.float()  # as from_pretrained has it
-            reader.fill(name, buffer)
-    return network
+            dtype = torch.float32 if buffer.is_floating_point() else buffer.dtype
+            buffer.data = reader.fill(name, torch.empty(buffer.shape, dtype=dtype))
 
 
 def _config_of_weights(folder: Path, reader: Reader) -> PretrainedConfig:

@@ -26,12 +26,16 @@ class LogitTransform:
 
     @classmethod
     @torch.no_grad()
-    def measure(cls, network: PreTrainedModel) -> "LogitTransform":
+    def measure(cls, network: PreTrainedModel, vocabulary: int) -> "LogitTransform":
         """See what the model makes of a tiny and of a huge output. Each family names these settings its own way."""
 
         def logit(value: float) -> float:
-            with output_head(network).register_forward_hook(lambda _, __, output: torch.full_like(output, value)):
-                return float(network(input_ids=torch.tensor([[3, 4]]), use_cache=False).logits[0, -1].median())
+            output = torch.full((1, 2, vocabulary), value)
+            with output_head(network).register_forward_hook(lambda *_: output):
+                logits = network(input_ids=torch.tensor([[3, 4]]), use_cache=False).logits[0, -1]
+            if len(logits) != vocabulary or not torch.allclose(logits, logits[0]):
+                raise Unsupported("it treats the logits of some tokens apart from the rest")
+            return float(logits[0])
 
         scale, largest = float(f"{logit(_SMALL) / _SMALL:.6g}"), logit(_LARGE)
         found = cls(scale, largest if largest < scale * _LARGE / 2 else None)

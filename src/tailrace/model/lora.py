@@ -17,6 +17,8 @@ from tailrace.model.fast import compiled
 from tailrace.model.tensors import write_tensors
 from tailrace.system.extras import require
 
+_MAMBA_TYPES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")  # peft refuses to adapt their out_proj
+
 
 def add_adapters(model: PreTrainedModel, settings: LoraSettings, seed: int = 0) -> Any:
     """In place, and freezes the rest. Returns peft's wrapper, which can switch the adapters off."""
@@ -96,6 +98,8 @@ def target_layers(model: PreTrainedModel, settings: LoraSettings) -> list[str]:
     head = model.get_output_embeddings()
     modules = anatomy.decoder(model).named_modules(prefix=anatomy.decoder_name(model))
     paths = [path for path, module in modules if type(module) in (nn.Linear, compiled.Linear) and module is not head]
+    if model.config.model_type in _MAMBA_TYPES:
+        paths = [path for path in paths if not path.endswith(".out_proj")]
     if not paths:
         raise InputError("lora.rank is set, but the layers of model.path have no torch.nn.Linear to give an adapter")
     known = sorted({path.rpartition(".")[2] for path in paths})

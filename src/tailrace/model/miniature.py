@@ -193,6 +193,8 @@ def _fewer_heads(settings: _Settings) -> None:
             holder[key] = 256 if text.get("head_dim") else width // heads * 4
         elif re.fullmatch("linear_num_(key|value)_heads", key):
             holder[key] = max(1, holder[key] // 8)
+    if type(mamba_heads := text.get("mamba_n_heads")) is int:  # together they are a multiple of the width
+        text["mamba_n_heads"] = mamba_heads * text["hidden_size"] // width
 
 
 def _narrower(settings: _Settings) -> dict[int, int]:

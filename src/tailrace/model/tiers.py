@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from tailrace.device import is_cpu
 from tailrace.model import anatomy
 from tailrace.model.adapter import Fit, Model, Tier
 from tailrace.model.anatomy import Unsupported
 from tailrace.model.fast.swapping import has_fast_layers
-from tailrace.model.loading import load_network, read_config
+from tailrace.model.loading import build_network, load_network, read_config
 from tailrace.model.logits import LogitTransform
 from tailrace.model.miniature import shrink
 from tailrace.model.needs import CacheNeeds
@@ -31,6 +32,9 @@ def load_model(
     """The model stays in evaluation mode: dropout would make the trainer disagree with the sampler."""
     fit = fit or choose_tier(read_config(folder), bfloat16=dtype == torch.bfloat16)
     model = Model(load_network(folder, dtype, fit.tier.attention), fit, device, towers=towers)
+    if is_cpu(device):
+        for parameter in model.network.parameters():  # or it would change when its file is overwritten
+            parameter.data = parameter.data.clone()
     model.network.to(device)
     return model
 
@@ -55,6 +59,7 @@ def _choose(config: Any, bfloat16: bool, image: Mapping[str, Tensor] | None) -> 
         miniature = shrink(config)
         check = Check(miniature, image)
         fit = _describe(check)
+        logits = _own_logits(config, check.reference)
     except Unsupported:
         raise
     except Exception as error:
@@ -68,7 +73,7 @@ def _choose(config: Any, bfloat16: bool, image: Mapping[str, Tensor] | None) -> 
     for tier in Tier:
         if tier not in reasons:
             try:
-                return _passing(check, replace(fit, tier=tier, reason=reason), bfloat16)
+                return replace(_passing(check, replace(fit, tier=tier, reason=reason), bfloat16), logits=logits)
             except Exception as error:  # a model's code may raise anything at what it was not written for
                 reasons[tier] = str(error) if isinstance(error, Unsupported) else f"it fails ({_first_line(error)})"
         reason = reasons[tier]
@@ -78,9 +83,19 @@ def _choose(config: Any, bfloat16: bool, image: Mapping[str, Tensor] | None) -> 
 def _describe(check: Check) -> Fit:
     """Find what holds in every tier."""
     network, called = check.reference, check.text_modules()
-    anatomy.output_head(network)
+    logits = LogitTransform.measure(network, anatomy.output_head(network).out_features)
     unused = [name for name in anatomy.beside_decoder(network) if not any(_within(each, name) for each in called)]
-    return Fit(Tier.PLAIN, "", LogitTransform.measure(network), tuple(unused), _trunk(network, called, unused))
+    return Fit(Tier.PLAIN, "", logits, tuple(unused), _trunk(network, called, unused))
+
+
+def _own_logits(config: Any, miniature: PreTrainedModel) -> LogitTransform:
+    """The miniature's settings are not the model's. So measure the model's own outermost class, around its parts."""
+    with torch.device("meta"):
+        network = build_network(config, "eager")
+    vocabulary = anatomy.output_head(network).out_features
+    for name, child in miniature.named_children():
+        setattr(network, name, child)
+    return LogitTransform.measure(network, vocabulary)
 
 
 def _trunk(network: PreTrainedModel, called: set[str], towers: list[str]) -> str | None:
@@ -125,9 +140,9 @@ def _passing(check: Check, fit: Fit, bfloat16: bool) -> Fit:
 def check_context(config: Any, tokens: int) -> None:
     """Refuse sequences of this length where the model cannot have them, or would compute them two different ways."""
     config = anatomy.text_config(config)
-    limit, ropes = getattr(config, "max_position_embeddings", None), getattr(config, "rope_parameters", None) or {}
+    limit, ropes = getattr(config, "max_position_embeddings", None), anatomy.ropes(config)
     lower = "lower data.max_prompt_tokens or rollout.max_response_tokens, which add up to"
-    for rope in [ropes] if "rope_type" in ropes else filter(None, ropes.values()):
+    for rope in ropes:
         start = {"dynamic": limit, "longrope": rope.get("original_max_position_embeddings")}.get(rope["rope_type"])
         if start and tokens > start:
             raise Unsupported(

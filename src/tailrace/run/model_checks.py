@@ -82,7 +82,9 @@ def check_images(settings: Settings, folders: list[Path], *, training: bool) -> 
         if tokens != prompts[0]:
             raise InputError(f"{key}={name} and model.path give an image different tokens")
         with _refusing(f"{key}: {name} ({config.model_type}) cannot be given images"):
-            choose_tier(config, image=processor.model_inputs(tokens, images))
+            with_image = choose_tier(config, image=processor.model_inputs(tokens, images))
+            if with_image.tier is not choose_tier(config).tier:
+                raise Unsupported(with_image.reason)
 
 
 @contextmanager

@@ -64,9 +64,10 @@ class Policy:
         head = self.model.head.named_parameters()
         return optimizer, {name: (parameter, optimizer.gradient_of(parameter)) for name, parameter in head}
 
-    def forward(self, batch: Sequence[Part]) -> tuple[Tensor, Tensor]:
+    def forward(self, batch: Sequence[Part], replay: bool = True) -> tuple[Tensor, Tensor]:
         """Return the hidden states that predict the N loss tokens, [N, H], and those tokens, [N]."""
-        return forward(self.model, batch, replay=self._settings.algorithm.routing_replay)
+        hidden, targets = forward(self.model, batch, replay and self._settings.algorithm.routing_replay)
+        return hidden.to(self._dtype), targets  # some models keep their residual stream in float32
 
     def collect_gradients(self) -> None:
         """After an update's last backward pass. From then on the optimiser has them all."""
@@ -99,7 +100,7 @@ class Policy:
                 found["value"] = self.values(hidden)
         if "reference" in names:
             with self._as_reference():
-                found["reference"] = self.head.read(*forward(self.model, batch)).logprobs
+                found["reference"] = self.head.read(*self.forward(batch, replay=False)).logprobs
         return found
 
     def continue_adapters(self, adapters: Mapping[str, Tensor]) -> None:

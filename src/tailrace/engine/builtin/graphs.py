@@ -14,6 +14,7 @@ from tailrace.engine.builtin.prefixes import Node, Window
 from tailrace.engine.builtin.storage import Storage
 from tailrace.kernels.capture import Recorder
 from tailrace.kernels.scores import Scores
+from tailrace.model import anatomy
 from tailrace.model.adapter import Model
 from tailrace.model.attention import MediaRows
 from tailrace.model.routing import expert_blocks
@@ -26,8 +27,9 @@ class Graphs:
 
     @staticmethod
     def suit(model: Model, storage: Storage) -> bool:
-        """A mixture's kernels depend on which experts the tokens choose, and recurrences plan each step on the CPU."""
-        return runs_triton(model.device) and not expert_blocks(model.layers) and not storage.states
+        """Experts, recurrences and RoPE that changes with the length all decide something on the CPU in each step."""
+        rescales = any(rope["rope_type"] in ("dynamic", "longrope") for rope in anatomy.ropes(model.network.config))
+        return runs_triton(model.device) and not (expert_blocks(model.layers) or storage.states or rescales)
 
     def __init__(self, model: Model, storage: Storage, capacities: Mapping[Window, int], max_running: int) -> None:
         self._model, self._storage, self._most = model, storage, max_running
