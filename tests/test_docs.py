@@ -168,7 +168,9 @@ def test_the_libraries(page):
         exec(example, {})
 
 
-@pytest.mark.parametrize("page", ["clusters", "vllm", "failures", "devices", "queue-operations", "benchmarks"])
+@pytest.mark.parametrize(
+    "page", ["clusters", "vllm", "failures", "devices", "queue-operations", "benchmarks", "supervised"]
+)
 def test_commands_that_have_tests_of_their_own_are_spelt_right(page, desk):
     """They need a cluster, another environment or a live run, or take long."""
     found = list(commands(page))

@@ -33,8 +33,8 @@ def opened(tmp_path):
         (file := tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         tokenizer = tokenizer_with(template)
         stops = {tokenizer.eos_token_id, end_of_turn_token(tokenizer, {})} - {None}
-        options = {"max_tokens": 2000, "max_response_tokens": 200, "require_answer": False} | options
-        return TranscriptSet([str(file)], tokenizer, stop_tokens=stops, **options), tokenizer
+        usual = {"max_tokens": 2000, "max_response_tokens": 200, "require_answer": False, "stop_tokens": stops}
+        return TranscriptSet([str(file)], tokenizer, **usual | options), tokenizer
 
     return open_rows
 
@@ -113,6 +113,20 @@ def test_tool_calls_are_trained_and_results_are_not(turns):
         assert turns({"conversations": sharegpt, "tools": json.dumps(TOOLS)}, template) == found
 
 
+def test_calls_that_the_template_would_drop_are_spelled(turns):
+    messages = [*chat("a"), {"role": "assistant", "tool_calls": [CALL]}]
+    ((_, text),) = turns({"messages": messages, "tools": TOOLS}, "{{ tools | tojson }}" + tiny.CHATML)
+    assert text == f"<tool_call>{json.dumps(CALL['function'])}</tool_call>{END}"
+
+
+def test_where_no_turn_is_closed_the_stop_token_that_opens_the_next_ends_it(turns):
+    template = "{% for each in messages %}<|{{ each.role | title }}|>{{ each.content }}{% endfor %}"
+    template += "{{ '<|Assistant|>' if add_generation_prompt }}"
+    stops = tokenizer_with(None).convert_tokens_to_ids(["<|endoftext|>", "<|User|>"])
+    found = turns({"messages": chat("a", "A", "b", "B")}, template, stop_tokens=stops)
+    assert [text for _, text in found] == ["A<|User|>", "B<|User|>"]
+
+
 def test_only_the_completion_is_trained(turns):
     assert turns({"prompt": "a", "completion": f"A{END}"}) == [(asked("a"), f"A{END}")]
     assert turns({"question": "a", "answer": 7}, prompt_key="question", completion_key="answer")[0][1] == f"7{END}"
@@ -144,6 +158,11 @@ def test_a_pair_shares_its_prompt(opened, turns, row):
     prompt = opened([row], pairs=True)[0].get(0)
     assert [(segment.parent, segment.response) for segment in prompt.segments] == [(None, None), (0, 0), (0, 1)]
     assert prompt.responses == ["AB", "AC"]
+
+
+def test_a_prompt_that_the_conversations_do_not_repeat_comes_before_them(turns):
+    row = {"prompt": chat("a", "A"), "chosen": chat("b", "B"), "rejected": chat("b", "C")}
+    assert {context for context, _ in turns(row, pairs=True)} == {f"{asked('a')}A{END}\n{asked('b')}"}
 
 
 def test_texts_with_an_implicit_prompt_get_no_template(turns):

@@ -1,5 +1,6 @@
 """SFT's and DPO's steps against a plain loop over whole sequences, with prefixes that different rows share."""
 
+import json
 import random
 
 import pytest
@@ -8,13 +9,20 @@ import torch.nn.functional as F
 
 from tailrace.config import load_settings
 from tailrace.group import Group, Prompt, Response
+from tailrace.model.chat import as_parts
+from tailrace.model.files import load_tokenizer
+from tailrace.model.processor import Processor
+from tailrace.model.tiers import load_model
+from tailrace.model.vision import Encoder
+from tailrace.rollout.dataset import given_group
+from tailrace.run.prompts import open_prompts
 from tailrace.trainer.batches import micro_batches
 from tailrace.trainer.frozen import FrozenModel
 from tailrace.trainer.held_out import HeldOut
 from tailrace.trainer.objective import Scope
 from tailrace.trainer.parts import Part
 from tailrace.trainer.prefixes import LEAST_SHARED, SharedRoots, merged
-from tests import tiny
+from tests import tiny, vision
 from tests.trainer.common import backward, make_trainer
 
 SYSTEM = tiny.tokens(20, 99)
@@ -114,3 +122,34 @@ def test_merged_roots_spell_each_root_and_save_what_batching_counts(seed):
         counted += len(root) - counter.saving(root)
         counter.add(root)
     assert counted == sum(len(segment.tokens) for segment in forest)
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
+def test_transcripts_with_images_in_several_turns_have_the_loss_that_transformers_gives(tmp_path, family):
+    folder, rows, expected = vision.save(tmp_path / "model", family), [], []
+    reference, system = vision.reference(folder), {"role": "system", "content": "a b c d e f g h i j"}
+    template = (folder / "chat_template.jinja").read_text()
+    ending = "{% if message.role == 'assistant' %}</s> {% endif %}{% endfor %}"
+    (folder / "chat_template.jinja").write_text(template.removesuffix("{% endfor %}") + ending)
+    for row in range(2):  # with the same tokens, and different images
+        messages, files = [system], []
+        for turn, word in enumerate(["yes", "no"]):
+            files.append(tmp_path / f"{row}-{turn}.png")
+            files[-1].write_bytes(picture := vision.picture(2 * row + turn))
+            asked = [{"type": "image", "image": picture}, {"type": "text", "text": "say"}]
+            messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": word}]
+        inputs = vision.reference_inputs(folder, [each | {"content": as_parts(each["content"])} for each in messages])
+        ids = inputs["input_ids"][0]
+        logprobs = reference(**inputs).logits[0, :-1].log_softmax(1).gather(1, ids[1:, None])[:, 0]
+        expected.append(logprobs[torch.isin(ids[1:], torch.tensor([4, 5, tiny.EOS]))])
+        plain = [each | {"content": "<image>say"} if each["role"] == "user" else each for each in messages]
+        rows.append({"messages": plain, "images": list(map(str, files))})
+    (file := tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    settings = load_settings("algorithm=sft", f"data={file}")
+    prompts = open_prompts(settings, folder, load_tokenizer(folder), (), training=True)
+    groups = [given_group(prompts.get(row), 0) for row in range(2)]
+    model = load_model(folder, torch.float32, tiny.CPU, towers=True)
+    model.encoder = Encoder(model.network, Processor(folder, {}).model_inputs, True)
+    assert [group.loss_lengths() for group in groups] == [[4], [4]]
+    loss = HeldOut(model, groups, settings).metrics()["val/loss"]
+    assert loss == pytest.approx(-torch.cat(expected).mean().item(), abs=1e-5)

@@ -196,6 +196,8 @@ def layout_of(columns: Collection[str], prompt_keys: Collection[str]) -> str | N
         return "ShareGPT's layout of transcripts, which is for algorithm=sft"
     if names.intersection(key.casefold() for key in prompt_keys):
         return "the layout of prompts with no responses, which is for reinforcement learning, such as algorithm=grpo"
+    if "text" in names and prompt_keys:
+        return "the layout of plain texts, in which nothing says where the response begins"
     return None
 
 

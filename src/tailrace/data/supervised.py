@@ -137,14 +137,16 @@ class SupervisedLayout(Layout, frozen=True):
         chosen, rejected = (_completion(side, key) for key, side in sides.items())
         if chosen == rejected:
             return _Parsed()
-        if not is_assistant(chosen[0]):  # Each is a whole conversation. A column `prompt` then only repeats its start.
+        key = next((key for key in (*self.prompt_keys, *TRANSCRIPTS) if not _is_empty(row.get(key))), None)
+        explicit = key and holds_messages(row[key]) and _completion(row[key], key)[0] != chosen[0]
+        if not is_assistant(chosen[0]) and not explicit:  # Each is a whole conversation, and repeats any `prompt`.
             alike = [one == other for one, other in zip(chosen[:-1], rejected[:-1], strict=False)]
             shared = [*alike, False].index(False)
             if not shared:
                 raise ValueError(f"{CHOSEN!r} and {REJECTED!r} do not begin with the same prompt")
             messages, images = _conversation(sides[CHOSEN], CHOSEN, images)
             return _Parsed(messages[:shared], images, _if_trained([messages[shared:], rejected[shared:]]))
-        if key := next((key for key in (*self.prompt_keys, *TRANSCRIPTS) if not _is_empty(row.get(key))), None):
+        if key:
             prompt = row.pop(key)
             messages, images = _conversation(prompt, key, images)
             texts = not conversational and not holds_messages(prompt)

@@ -101,9 +101,11 @@ class Template:
         return self._text(self.without_media_tokens(messages), None, add_generation_prompt)
 
     def with_tools_as_text(self, messages: list[Message]) -> list[Message]:
-        """If the template knows no tools, spell calls and results as the model is told to, and as `reply` does."""
-        if not any(each["role"] == "tool" or each.get("tool_calls") for each in messages) or self._knows_tools:
+        """Spell the calls and results that the template does not know, as the model is told to and as `reply` does."""
+        if not any(each["role"] == "tool" or each.get("tool_calls") for each in messages):
             return messages
+        if self._knows_tools:
+            return messages if self._writes_calls else list(map(_calls_as_text, messages))
         spelled = []
         for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
             own = list(run)
@@ -219,6 +221,15 @@ class Template:
     def _knows_tools(self) -> bool:
         function = {"name": MARK, "description": "", "parameters": {"type": "object", "properties": {}}}
         return MARK in self._text([QUESTION], [{"type": "function", "function": function}])
+
+    @cached_property
+    def _writes_calls(self) -> bool:
+        """Some templates list the tools, and expect a call to be in the text of its message."""
+        call = {"id": 9 * "0", "type": "function", "function": {"name": MARK, "arguments": {}}}
+        try:
+            return MARK in self._text([QUESTION, {**TURN, "content": "", "tool_calls": [call]}], None, False)
+        except ValueError:  # it reads them, and wants more
+            return True
 
     @cached_property
     def _drops_system_message(self) -> bool:

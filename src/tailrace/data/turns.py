@@ -43,6 +43,8 @@ class TurnWriter:
             return context, template.without_media_tokens(text_of(turn))
         whole = template.prompt_text([*before, turn], tools, sizes, add_generation_prompt=False)
         written = whole[len(context) :] if whole.startswith(context) else self._written_alone(turn)
+        if not self._template_ends_turns:
+            written += self._opener_that_stops("tool" if turn.get("tool_calls") else "user")
         return context, _with_thoughts(context, turn, written)
 
     def tokens(self, context: str, context_tokens: list[int], written: str) -> list[int]:
@@ -80,6 +82,15 @@ class TurnWriter:
         if QUESTION["content"] not in shared:
             raise ValueError("the chat template writes a question differently once it has an answer")
         return whole[len(shared) :]
+
+    def _opener_that_stops(self, role: str) -> str:
+        """GLM's template ends no turn. The model stops by writing the token that opens the next message."""
+        try:
+            text = self._template.bare_text([QUESTION, TURN, QUESTION | {"role": role}], add_generation_prompt=False)
+        except ValueError:
+            return ""
+        opener = self._template.encode(text.partition(MARK)[2].lstrip())[:1]
+        return self._tokenizer.decode([token for token in opener if token in self._stop_tokens])
 
     @cached_property
     def _template_ends_turns(self) -> bool:
