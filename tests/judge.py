@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 def grade(text):
     """What the judge thinks of a response, from 0 to 10."""
-    return zlib.crc32(text.encode()) % 11
+    return zlib.crc32(str(text).encode()) % 11
 
 
 def by_grade(shown):

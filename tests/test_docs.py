@@ -114,9 +114,11 @@ def test_runs(desk):
 def test_data_and_rewards(desk):
     Path("data.yaml").write_text(*blocks("data", "yaml"))
     Path("more.jsonl").write_text(*blocks("data", "json"))
-    Path("reward.py").write_text(*blocks("rewards", "python"))
-    line = tailrace.train("data.yaml", *BRIEF, "train.groups_per_step=10", reward="reward.py")[-1]
+    Path("reward.py").write_text("\n".join(blocks("rewards", "python")))
+    reward = {"function": ["reward.py", "reward.py:brevity"], "weights": [1, 0]}
+    line = tailrace.train("data.yaml", *BRIEF, "train.groups_per_step=10", reward=reward)[-1]
     assert line["reward/mean"] == pytest.approx(line["reward/acc"] - line["response_length/truncated"] / 2)
+    assert 0 <= line["reward/brevity"] <= 1
 
 
 def test_algorithms(desk):
