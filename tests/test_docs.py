@@ -111,6 +111,13 @@ def test_runs(desk):
     assert names["scores"]["val/score"] == pytest.approx(names["lines"][-1]["val/score"])
 
 
+def test_chaining(desk):
+    follow("chaining")
+    assert json.loads(Path("runs/second/lineage.json").read_text())["model"]["step"] == 1
+    assert json.loads(Path("best-model/config.json").read_text())["dtype"] == "bfloat16"
+    assert tailrace.compare("best.jsonl", "second.jsonl")["prompts"] == 8
+
+
 def test_data_and_rewards(desk):
     Path("data.yaml").write_text(*blocks("data", "yaml"))
     Path("more.jsonl").write_text(*blocks("data", "json"))

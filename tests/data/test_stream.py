@@ -1,8 +1,11 @@
 from itertools import islice
 
+import msgspec
 import pytest
 
 from tailrace.data import Position, PromptStream
+from tailrace.data.stream import check_weights
+from tailrace.errors import InputError
 
 
 @pytest.fixture
@@ -61,3 +64,48 @@ def test_resuming_reads_no_earlier_row(prompts, monkeypatch):
     stream = PromptStream(prompts, seed=0, shuffle=False, epochs=None, start=Position(10**9, 3))
     assert not stream.exhausted
     assert (drain(stream, 1), asked) == ([(3, 10**9)], [3])
+
+
+@pytest.fixture
+def mixed(save, load):
+    """Rows 0 to 3, of which 1 and 2 are overlong; 4 to 13; and 14 to 16."""
+    texts = [["a", "long", "long", "b"], "cdefghijkl", "mno"]
+    files = [save(f"{n}.jsonl", [{"prompt": text, "answer": 1} for text in own]) for n, own in enumerate(texts)]
+    return load(*files, max_tokens=7)
+
+
+@pytest.mark.parametrize("weights", [[3, 1, 1], [0.1, 0.7, 0.2], [1, 0, 2]])
+def test_weights_are_the_shares_of_the_prompts_that_are_given(mixed, weights):
+    taken = drain(PromptStream(mixed, seed=0, shuffle=True, epochs=None, weights=weights), 200)
+    assert len(set(taken)) == 200  # as the ledger needs
+    for weight, rows in zip(weights, [{0, 3}, set(range(4, 14)), {14, 15, 16}], strict=True):
+        for count in range(200):
+            assert abs(sum(row in rows for row, _ in taken[:count]) - count * weight / sum(weights)) < 1
+        own = [(row, epoch) for row, epoch in taken if row in rows]
+        assert [epoch for _, epoch in own] == [n // len(rows) for n in range(len(own))]
+    tenfold = [10 * weight for weight in weights]
+    assert taken == drain(PromptStream(mixed, seed=0, shuffle=True, epochs=None, weights=tenfold), 200)
+    assert taken != drain(PromptStream(mixed, seed=1, shuffle=True, epochs=None, weights=weights), 200)
+
+
+def test_a_weighted_epoch_is_as_long_as_the_entries_that_have_a_weight(mixed):
+    stream = PromptStream(mixed, seed=0, shuffle=False, epochs=2, weights=[1, 0, 1])
+    assert len(drain(stream)) + stream.overlong == 2 * (4 + 3)
+
+
+def test_a_weighted_stream_resumes_anywhere(mixed):
+    settings = {"seed": 3, "shuffle": True, "epochs": 2, "weights": [2, 1, 2]}
+    whole = drain(PromptStream(mixed, **settings))
+    for taken in range(len(whole) + 1):
+        first = drain(stream := PromptStream(mixed, **settings), taken)
+        if taken % 2:
+            assert stream.exhausted == (taken == len(whole))
+        stored = msgspec.json.decode(msgspec.json.encode(stream.position), type=Position)
+        assert first + drain(PromptStream(mixed, **settings, start=stored)) == whole
+
+
+def test_an_entry_with_no_prompt_gets_no_share(save, load):
+    prompts = load(*(save(f"{text}.jsonl", [{"prompt": text, "answer": 1}]) for text in ("a", "long")), max_tokens=7)
+    check_weights(prompts, ["first", "second"], [1, 0])
+    with pytest.raises(InputError, match="gives second a share, but its rows are all skipped"):
+        check_weights(prompts, ["first", "second"], [1, 1])

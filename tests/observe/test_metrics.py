@@ -84,3 +84,17 @@ def test_mean_and_pass_at_k_by_source():
     assert [key for key in validation_metrics([group("a", "x", 0.9, 0)], problems="x") if "@" in key] == [
         "val/a/mean@2"
     ]
+
+
+def test_the_standard_error_is_over_prompts_and_repeats_do_not_shrink_it():
+    groups = [group("a", response(1), response(0)), group("a", response(None), response(0))]
+    assert validation_metrics(groups)["val/stderr"] == pytest.approx(0.25)  # of 0.5 and 0
+    assert validation_metrics(groups * 3, repeats="xyxyxy")["val/stderr"] == pytest.approx(0.25)
+
+
+def test_a_step_has_metrics_for_each_of_its_sources():
+    groups = [group("a", response(1), response(0)), group("b", response(None)), group("a", response(1), response(1))]
+    found = {key: value for key, value in step_metrics(1, groups, by_source=True).items() if key.count("/") == 2}
+    assert (found["groups/a/trained"], found["groups/b/trained"]) == (2, 1)
+    assert (found["reward/a/mean"], found["reward/b/mean"]) == (0.75, None)
+    assert not found.keys() & step_metrics(1, groups).keys()

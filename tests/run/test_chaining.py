@@ -13,10 +13,14 @@ from transformers import AutoModelForCausalLM
 import tailrace
 from tailrace import InputError
 from tailrace.config import load_settings
+from tailrace.model.peft_folder import read_adapter
 from tailrace.run.chaining import start_evaluation, start_training
 from tailrace.rundir.directory import RunDirectory
+from tailrace.trainer.parts import Part
+from tests import tiny
 from tests.released.test_released import tensors
 from tests.rundir.test_exporting import contents, parameters
+from tests.trainer.common import make_group, make_trainer, stale_groups
 
 
 def peft_adapter(base, folder, **options):
@@ -135,3 +139,24 @@ def test_an_adapter_that_would_be_misread_is_refused(tiny_model, tmp_path, optio
     peft_adapter(tiny_model(), tmp_path / "adapter", **options)
     with RunDirectory(str(tmp_path / "run")) as directory, pytest.raises(InputError, match=message):
         start_training(load_settings({"model": tmp_path / "adapter"}, *words), directory)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_reference_stays_the_adapter_that_was_continued(tiny_model, tmp_path, dtype):
+    theirs = peft_adapter(tiny_model(), tmp_path / "adapter").eval()
+    words = ["lora=2", "lora.alpha=1", "algorithm.kl_coef=0.1", "train.keep_best=true"]  # with more targets than it has
+    trainer = make_trainer(tiny_model(), *words, dtype=dtype)
+    policy, prompt, response = trainer.policy, tiny.tokens(5, 0), tiny.tokens(9, 1)
+    policy.continue_adapters(read_adapter(tmp_path / "adapter").tensors)
+    batch = [Part.whole(make_group(prompt, [response], [torch.zeros(9)], [1]))]
+    first = policy.measure(batch, ["old_logprobs"])["old_logprobs"]
+    if dtype == torch.float32:
+        torch.testing.assert_close(first, tiny.reference_logprobs(theirs, prompt, response), rtol=0, atol=1e-4)
+
+    trainer.step(stale_groups(tiny_model()), 1e-2)
+    trained = {name: master.detach().clone() for name, master in policy.optimizer.masters.items()}
+    found = policy.measure(batch, ["old_logprobs", "reference"])
+    assert torch.equal(found["reference"], first) and not torch.equal(found["old_logprobs"], first)
+    assert torch.equal(policy.measure(batch, ["old_logprobs"])["old_logprobs"], found["old_logprobs"])
+    policy.keep(tmp_path / "kept")
+    torch.testing.assert_close(load_file(tmp_path / "kept"), trained, rtol=0, atol=0)

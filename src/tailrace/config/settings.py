@@ -7,7 +7,19 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PrivateAttr,
+    WrapValidator,
+    field_validator,
+    model_validator,
+)
+
+from tailrace.config.tables import as_entries, table_or_location
 
 
 def _not_a_flag(value: Any) -> Any:
@@ -59,7 +71,8 @@ Weight = Annotated[float, BeforeValidator(_not_a_flag), Field(allow_inf_nan=Fals
 Positive = Annotated[Amount, Field(gt=0)]
 Share = Annotated[Amount, Field(lt=1)]
 Location = Annotated[str, BeforeValidator(_text), Field(min_length=1)]
-Locations = Annotated[list[Location], BeforeValidator(_listed)]
+DataEntry = Annotated[Location, WrapValidator(table_or_location), PlainSerializer(str)]
+DataEntries = Annotated[list[DataEntry], BeforeValidator(as_entries)]
 StopString = Annotated[str, Field(min_length=1, max_length=1000)]
 Fraction = Annotated[Amount, Field(le=1)]
 Code = Annotated[str | Callable[..., Any], BeforeValidator(_text)]
@@ -112,9 +125,11 @@ class LoraSettings(Section):
 
 
 class DataSettings(Section):
-    train: Locations = []
-    """Training prompts: a file, folder, glob or hub data set, or a list of them."""
-    val: Locations = []
+    train: DataEntries = []
+    """Training prompts: a file, folder, glob or hub data set, or from Python rows or a table; or a list of them."""
+    weights: Annotated[list[Amount], BeforeValidator(_listed)] = []
+    """Each entry of `data.train` gives prompts in proportion to its weight. By default, to its number of rows."""
+    val: DataEntries = []
     """Validation prompts, in the same forms."""
     prompt_key: Annotated[list[str], BeforeValidator(_listed), Field(min_length=1)] = ["prompt"]
     """The column that holds the prompt. Of a list, each row uses the first that it has."""

@@ -18,8 +18,8 @@ from tailrace.data.files import File
 from tailrace.data.images import ImageFile, ImageReader
 from tailrace.data.layout import ANSWER, IMAGES, Example, Layout, listed, source_name
 from tailrace.data.length import far_too_long, most_characters
-from tailrace.data.locations import locate
 from tailrace.data.messages import IMAGE_MARK, text_of
+from tailrace.data.tables import open_entry
 from tailrace.data.template import Template
 from tailrace.errors import InputError
 from tailrace.group import Prompt
@@ -78,9 +78,11 @@ class PromptSet:
         self._starts = [0, *accumulate(len(file.rows) for file in self._files)]
         self._check_columns(", ".join(paths), other_paths, training)
         first = 0
+        self.entry_rows: list[range] = []  # the rows of each of `paths`
         for path, files in zip(paths, entries, strict=True):
             rows = range(first, first + sum(len(file.rows) for file in files))
             self._check_entry(path, files, rows)
+            self.entry_rows.append(rows)
             first = rows.stop
         if len(self) > CHECK_ALL_ROWS and vision and not vision.refusal:  # Most rows have not been looked at.
             self.has_images |= any(name.casefold() == IMAGES for file in self._files for name in file.rows.columns)
@@ -125,7 +127,7 @@ class PromptSet:
 
     def _read(self, path: str, training: bool) -> list[File]:
         """An empty shard is left out."""
-        files = [File(name, local, self._layout.answer_key) for name, local in locate(path, training=training)]
+        files = open_entry(path, self._layout.answer_key, training=training)
         if not any(file.rows for file in files):
             raise InputError(f"{path}: {'the file has' if len(files) == 1 else 'the files have'} no rows")
         return [file for file in files if file.rows]

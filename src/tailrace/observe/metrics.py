@@ -16,12 +16,16 @@ _OF_SAMPLING = ("reward/", "staleness/", "rollout/", "idle/rollout", "clip_fract
 _OF_SAMPLING += ("groups/no_signal",)
 
 
-def step_metrics(step: int, groups: Sequence[Group]) -> Metrics:
+def step_metrics(step: int, groups: Sequence[Group], *, by_source: bool = False) -> Metrics:
+    """`by_source` is for data with several sources, of which one step may have only some."""
+    of_sources = _by_source(groups) if by_source else {}
+    taken = [*_STEP_NAMES, *(key.removeprefix("reward/") for key in of_sources)]
     responses = [response for group in groups for response in group.responses]
     rewards = [response.reward for response in responses if response.reward is not None]
     lags = [(step - 1 - version, tokens) for response in responses for version, tokens in response.versions]
     return {
-        **_beside("reward", _step_extras(responses), taken=_STEP_NAMES),
+        **_beside("reward", _step_extras(responses), taken=taken),
+        **of_sources,
         "reward/mean": fmean(rewards) if rewards else None,
         "reward/std": pstdev(rewards) if rewards else None,
         **_episodes([response.episode for response in responses if response.episode]),
@@ -40,11 +44,17 @@ def without_sampling(line: Metrics) -> Metrics:
 
 
 def validation_metrics(
-    groups: Sequence[Group], *, rewarded: bool = True, problems: Sequence[Hashable] = (), beside: Collection[str] = ()
+    groups: Sequence[Group],
+    *,
+    rewarded: bool = True,
+    problems: Sequence[Hashable] = (),
+    beside: Collection[str] = (),
+    repeats: Sequence[Hashable] = (),
 ) -> Metrics:
     """An unscored response counts in every mean as 0, or as the lowest value of the others if that is less.
 
     `problems` has for each group a key, equal for rows that pose the same one. It turns on mean@k and pass@k.
+    `repeats` has the same for the standard error, in which they count even if responses are greedy.
     `beside` are the keys of the run's other validation metrics, which no scorer's extra may take.
     """
     responses = [response for group in groups for response in group.responses]
@@ -62,7 +72,7 @@ def validation_metrics(
         by_source[group.prompt.data_source] += [floor if a.reward is None else a.reward for a in group.responses]
     metrics["val/score"] = fmean(reward for rewards in by_source.values() for reward in rewards)
     scores = [fmean(floor if a.reward is None else a.reward for a in group.responses) for group in groups]
-    metrics["val/stderr"] = standard_error(scores, problems)
+    metrics["val/stderr"] = standard_error(scores, repeats)
     if len(by_source) > 1:
         metrics |= {f"val/{source}/score": fmean(rewards) for source, rewards in by_source.items()}
     if problems:
@@ -103,6 +113,18 @@ def _at_k(groups: Sequence[Group], keys: Sequence[Hashable]) -> dict[str, float]
             # The chance that k of a problem's tries, drawn without replacement, are not all wrong.
             counts = [(len(tries), sum(accuracy != 1 for accuracy in tries)) for tries in problems.values()]
             metrics[f"val/{source}/pass@{k}"] = fmean(1 - comb(wrong, k) / comb(total, k) for total, wrong in counts)
+    return metrics
+
+
+def _by_source(groups: Sequence[Group]) -> Metrics:
+    metrics: Metrics = {}
+    for source in sorted({group.prompt.data_source for group in groups}):
+        own = [group for group in groups if group.prompt.data_source == source]
+        responses = [response for group in own for response in group.responses]
+        rewards = [response.reward for response in responses if response.reward is not None]
+        metrics[f"groups/{source}/trained"] = len(own)
+        metrics[f"reward/{source}/mean"] = fmean(rewards) if rewards else None
+        metrics[f"response_length/{source}/mean"] = fmean(response.length for response in responses)
     return metrics
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from tailrace.config.settings import Settings
 from tailrace.data import PromptSet
 from tailrace.data.locations import check_apart
+from tailrace.data.stream import check_weights
 from tailrace.errors import InputError
 from tailrace.group import Prompt
 from tailrace.model.adapter import Fit
@@ -54,6 +55,7 @@ def check_input(settings: Settings, start: Start | None = None, *, training: boo
     val_prompts: tuple[Prompt, ...] = ()
     if training:
         check_apart(settings.data.train, settings.data.val)
+        check_weights(sets[0], settings.data.train, settings.data.weights)
     if settings.data.val:
         sets.append(open_prompts(settings, folder, tokenizer, schemas, training=False))
         val_prompts = tuple(choose_validation_prompts(settings, sets[-1]))
@@ -157,6 +159,7 @@ def identify(settings: Settings, model: Path, prompts: PromptSet) -> dict[str, s
     return {
         "model.path": identify_model(model),
         "data.train": f"{len(prompts)} rows: {prompts.fingerprint}",
+        "data.weights (the rows of each entry)": str(prompts.entry_rows) if settings.data.weights else "",
         "data.shuffle or seed": str(settings.seed if settings.data.shuffle else None),
         "lora": f"{lora.rank} {lora.alpha} {sorted(set(lora.targets))}" if (lora := settings.lora).rank else "",
         "algorithm.advantage (with or without a value head)": str(settings.has_value_head),

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tailrace.config.settings import Settings
-from tailrace.data import PromptSet, PromptStream
+from tailrace.data import PromptSet
+from tailrace.data.stream import epoch_rows
 from tailrace.errors import InputError, RunError
+from tailrace.run.pipeline import open_stream
 from tailrace.run.plan import Plan
 from tailrace.rundir.checkpoints import Manifest
 from tailrace.rundir.directory import RunDirectory
@@ -32,13 +34,13 @@ def find_origin(
     plan: Plan, prompts: PromptSet, identity: dict[str, str], directory: RunDirectory, *, launching: bool = True
 ) -> Origin:
     """Raises `InputError` for a launch that would lose results, or mislead about them."""
-    settings = plan.settings
+    settings, rows = plan.settings, epoch_rows(prompts, plan.settings.data.weights)
     _check_inputs_are_elsewhere(plan, directory)
     if (saved := directory.checkpoints.latest()) is None:
         if directory.about().saved and not launching:
             raise RunError(f"the trainers' weights are lost, and the checkpoints have gone from {directory.path}")
         directory.require_no_results()
-        return Origin(start := Manifest(identity=identity), _last_step(settings, len(prompts), start))
+        return Origin(start := Manifest(identity=identity), _last_step(settings, rows, start))
     manifest = saved.resumed_as(identity, directory.path)
     before = Experiment(directory.settings_at(saved.step), saved.fingerprints)
     changes = tuple(find_changes(before, Experiment(settings, plan.fingerprints), saved.step + 1))
@@ -46,7 +48,7 @@ def find_origin(
     if launching:
         check_changes(changes, settings, directory.path, saved.step, steps_left=steps_left)
     complete = not steps_left and _is_complete(settings, directory, manifest)
-    return Origin(manifest, _last_step(settings, len(prompts), manifest), changes, steps_left, complete)
+    return Origin(manifest, _last_step(settings, rows, manifest), changes, steps_left, complete)
 
 
 def _check_inputs_are_elsewhere(plan: Plan, directory: RunDirectory) -> None:
@@ -62,10 +64,7 @@ def _has_steps_left(settings: Settings, prompts: PromptSet, manifest: Manifest) 
         return False
     if manifest.open_groups or train.epochs is None:
         return True
-    stream = PromptStream(
-        prompts, seed=settings.seed, shuffle=settings.data.shuffle, epochs=train.epochs, start=manifest.position
-    )
-    return not stream.exhausted
+    return not open_stream(settings, prompts, manifest).exhausted
 
 
 def _is_complete(settings: Settings, directory: RunDirectory, manifest: Manifest) -> bool:

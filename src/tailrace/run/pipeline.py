@@ -39,6 +39,13 @@ _SKIPPED_ROWS = {
 }
 
 
+def open_stream(settings: Settings, prompts: PromptSet, manifest: Manifest) -> PromptStream:
+    data, epochs = settings.data, settings.train.epochs
+    return PromptStream(
+        prompts, seed=settings.seed, shuffle=data.shuffle, epochs=epochs, weights=data.weights, start=manifest.position
+    )
+
+
 class Pipeline:
     """Groups go by their numbers in the ledger."""
 
@@ -51,9 +58,7 @@ class Pipeline:
             last_step=train.steps,
             drop_slow=train.slow_groups == "drop",
         )
-        self.stream = PromptStream(
-            prompts, seed=settings.seed, shuffle=settings.data.shuffle, epochs=train.epochs, start=manifest.position
-        )
+        self.stream = open_stream(settings, prompts, manifest)
         self.ledger = Ledger()
         self.broken_row: InputError | None = None
         """Set when the stream reaches one, which only happens in very large files. The run then saves and stops."""

@@ -23,7 +23,10 @@ class Recorder:
         view: TerminalView,
         meter: Meter,
         balance: Balance | None,
+        *,
+        by_source: bool,
     ) -> None:
+        self._by_source = by_source
         self.meter, self.say = meter, view.say
         self._settings, self._changes, self._settings_written = settings, changes, False
         self._directory, self._view, self._balance = directory, view, balance
@@ -39,7 +42,7 @@ class Recorder:
     ) -> None:
         """`metrics` has what the trainers and the pipeline measured, and `sizes` the number of workers in each role."""
         timing = self.meter.lap(metrics["response_tokens"] or 0)
-        line = {"step": step, **timing, **step_metrics(step, groups), **metrics}
+        line = {"step": step, **timing, **step_metrics(step, groups, by_source=self._by_source), **metrics}
         if self._settings.supervised:
             line = without_sampling(line)
         self._directory.add_step(line, entries)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from tailrace.config.settings import Settings
 from tailrace.observe.metrics import Metrics
-from tailrace.rundir.resuming import SettingChange
+from tailrace.rundir.resuming import OPERATIONAL, SettingChange
 
 # A validation with other values of these measures something else.
 _OF_ANY_VALIDATION = ("data.val", "data.max_val_prompts")
@@ -25,7 +25,7 @@ def is_validated(line: Metrics) -> bool:
 
 def best_metric(settings: Settings) -> str:
     """Name the metric that decides. Of `val/score` more is better, and of the others less."""
-    if str(settings.algorithm.name) in ("sft", "dpo"):
+    if settings.supervised:
         return "val/loss"
     return "val/score" if settings.rewarded else "val/kl"
 
@@ -36,7 +36,9 @@ def ranked_steps(lines: Iterable[Metrics], changes: Sequence[SettingChange], met
     Steps from before a change in what validation measures cannot be compared with later ones, and come after them.
     """
     settings = (*_OF_ANY_VALIDATION, *_MEASURED_BY[metric])
-    breaks = [change.step for change in changes if change.setting.startswith(settings)]
+    breaks = [
+        change.step for change in changes if change.setting.startswith(settings) and change.setting not in OPERATIONAL
+    ]
     sign = -1 if metric == "val/score" else 1
     values = {int(line["step"] or 0): sign * value for line in lines if (value := line.get(metric)) is not None}
     return sorted(values, key=lambda step: (sum(first > step for first in breaks), values[step], step))

@@ -18,11 +18,11 @@ _PLACES = ("run_dir", "model.path", "data.train")
 # These decide what a row becomes, or whether it is skipped.
 _CHOOSING_DATA = (
     *("data.prompt_key", "data.answer_key", "data.max_prompt_tokens", "data.system_prompt", "data.template_options"),
-    *("distill.response_key", "data.completion_key"),
+    *("distill.response_key", "data.completion_key", "data.weights"),
 )
 _LENGTH = ("train.steps", "train.epochs")
 # These change how a run is carried out, and not which experiment it is.
-_OPERATIONAL = (
+OPERATIONAL = (
     *("device", "devices", "launcher", "placement_timeout_s", "stall_timeout_s", "silence_s", "max_restarts"),
     *("train.workers", "train.shards", "train.micro_batch_tokens", "train.activation_checkpointing"),
     *("train.checkpoint_every", "train.keep_checkpoints", "train.keep_best", "train.eval_every", "train.log_groups"),
@@ -82,7 +82,7 @@ def check_changes(
             f"{run_dir} holds a run with a different {listed(refused)}, which changes the data that it trains on, so "
             "it cannot be resumed: choose another run_dir"
         )
-    another = [change for change in changes if change.setting not in (*_OPERATIONAL, *_LENGTH)]
+    another = [change for change in changes if change.setting not in (*OPERATIONAL, *_LENGTH)]
     if not steps_left:
         ends_here = settings.train.steps == step
         if refused := another + [change for change in changes if change.setting in _LENGTH and not ends_here]:

@@ -31,7 +31,7 @@ UNSUPPORTED: list[tuple[str, tuple[Any, ...], str]] = [
     ("*.freeze_moe_router", OFF, "the router is trained with the rest"),
     (f"{MODEL}.override_config {MODEL}.override_config.*", (None, {}), "make the change in the model's config.json"),
     (f"{MODEL}.exclude_modules", OFF, "list the layers that do get an adapter in target_modules"),
-    (f"{MODEL}.lora_adapter_path {MODEL}.lora.adapter_path", OFF, "merge the adapter into the model first"),
+    (f"{MODEL}.lora_adapter_path {MODEL}.lora.adapter_path", OFF, "leave it out, and give the adapter as model.path"),
     (f"{MODEL}.lora.rank", OFF, "Megatron's adapters are on fused layers; give lora_rank and lora_alpha"),
     ("*.moe_aux_loss_coeff *.moe_z_loss_coeff", OFF, "there are no auxiliary losses on the router"),
     ("*.mtp.enable*", OFF, "there is no multi-token prediction"),

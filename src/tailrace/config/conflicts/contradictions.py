@@ -45,6 +45,10 @@ def _run(settings: Settings) -> Iterator[str]:
     train = settings.train
     if not settings.data.train:
         yield "data.train is not set: name a file of prompts, as in data.train=prompts.jsonl"
+    elif (weights := settings.data.weights) and len(weights) != len(settings.data.train):
+        yield f"data.weights needs one for each entry of data.train: {len(settings.data.train)}, not {len(weights)}"
+    elif weights and not any(weights):
+        yield "data.weights are all 0, which leaves nothing of data.train"
     if train.steps is None and train.epochs is None:
         yield "train.steps and train.epochs are both null: set one, or the run would never end"
     if train.publish_every > settings.max_staleness + 1:

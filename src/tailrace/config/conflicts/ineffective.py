@@ -112,6 +112,8 @@ def _features(settings: Settings) -> Iterator[Unused]:
     if not settings.data.val:
         yield Unused("eval", EvalSettings.model_fields, "data.val is not set", switches=("data.val",))
         yield Unused("train", ["keep_best"], "data.val is not set", switches=("data.val",))
+    if len(settings.data.train) == 1:
+        yield Unused("data", ["weights"], "data.train has only one entry")
     if settings.train.lr_schedule == "constant":
         yield Unused("train", ["min_lr_ratio"], "train.lr_schedule is constant", switches=("train.lr_schedule",))
     if not settings.log.prometheus_port:

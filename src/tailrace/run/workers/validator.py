@@ -82,7 +82,11 @@ def _with_engine(plan: Plan, link: Link) -> None:
             link.progress += 1
         losses = held_out.metrics(untrained=not command.file) if held_out else {}
         metrics = validation_metrics(
-            groups, rewarded=settings.rewarded, problems=problems if settings.eval.temperature else (), beside=losses
+            groups,
+            rewarded=settings.rewarded,
+            problems=problems if settings.eval.temperature else (),
+            beside=losses,
+            repeats=problems,
         )
         metrics.update(losses)
         if teachers and student:
