@@ -6,14 +6,17 @@ import shutil
 import pytest
 import torch
 from peft import PeftModel
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
 
 import tailrace
 from tailrace import InputError
 from tailrace.cli import app
+from tailrace.model.loading import load_network
+from tailrace.rundir.saved_model import SavedModel
 from tailrace.rundir.saved_run import SavedRun
+from tailrace.rundir.tensors import SavedTensors
 from tests.released.test_released import RELEASED, tensors
 
 
@@ -121,3 +124,15 @@ def test_the_best_step_is_never_replaced_by_another_in_silence(runs, tmp_path, c
     assert tailrace.export(runs / "finished", tmp_path / "first", best=True) == 0
     assert "the model that the run began with" in caplog.text
     torch.testing.assert_close(parameters(tmp_path / "first"), parameters(runs / "source"), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "idefics3"])
+def test_experts_are_stored_as_in_the_source_and_an_untrained_tower_is_kept(tiny_model, tmp_path, family):
+    expected = dict(load_network(tiny_model(family), torch.float32, "eager").named_parameters())
+    trained = {name: value.detach() + 1 for name, value in expected.items() if "vision" not in name}
+    save_file(trained, file := tmp_path / "weights.safetensors")
+    (out := tmp_path / "out").mkdir()
+    SavedModel(tiny_model(family), 1, "", SavedTensors({file: None})).write(out)
+    found = dict(load_network(out, torch.float32, "eager").named_parameters())
+    torch.testing.assert_close(found, expected | trained, rtol=0, atol=0)
+    assert load_file(out / "model.safetensors").keys() == load_file(tiny_model(family) / "model.safetensors").keys()

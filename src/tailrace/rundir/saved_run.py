@@ -170,9 +170,9 @@ class SavedRun:
         )
 
     def _places_of(self, settings: Settings) -> Iterator[Path]:
-        yield self.path / MODEL
         if lineage := read_lineage(self.path):
-            yield Path(lineage.model.base or lineage.model.path)
+            source = lineage.model
+            yield self.path / MODEL if source.kept_in == MODEL else Path(source.base or source.path)
         given = Path(settings.model.path).expanduser()
         yield given
         yield from (folder / given for folder in self.path.parents)  # the run may have been started in any of them
