@@ -101,6 +101,8 @@ def build(kind: str, folder: Path) -> torch.nn.Module:
     network.save_pretrained(folder)
     config = AutoConfig.from_pretrained(folder)
     loaded = network_class(config).from_pretrained(folder, attn_implementation="eager", dtype=torch.float32)
+    for name, parameter in network.named_parameters():  # loading unfreezes such things as a table of sines
+        loaded.get_parameter(name).requires_grad_(parameter.requires_grad)
     loaded(input_ids=torch.arange(3, 9)[None], use_cache=False)
     return loaded
 
