@@ -11,6 +11,7 @@ end-of-turn token: given messages, it would also train on the new line that the 
 
 import argparse
 import contextlib
+import gc
 import json
 import re
 import sys
@@ -138,6 +139,21 @@ def distance(one: Result, other: Result) -> tuple[float, float, float]:
     return abs(one[0] - other[0]), max(float(error.abs().max()) for error in errors), norms[0] / norms[1]
 
 
+def compare(loss: str, scratch: Path, *, real: bool) -> tuple[float, dict[str, tuple[float, float, float]]]:
+    """Return TRL's loss, and the distances. The reference is another model, so that no margin is 0."""
+    if real:
+        models = [fetch_model(MODEL), fetch_model(MODEL.removesuffix("-Instruct"))]
+    else:
+        models = [small_model(scratch / f"model-{seed}", seed) for seed in (0, 1)]
+    ours, theirs = with_tailrace(loss, *models, scratch), with_trl(loss, *models, scratch, torch.float32)
+    compared = {"Tailrace from TRL": distance(ours, theirs)}
+    if real:
+        gc.collect()  # the trainers' models are in cycles
+        exact = with_trl(loss, *models, scratch, torch.float64)
+        compared |= {"Tailrace from float64": distance(ours, exact), "TRL from float64": distance(theirs, exact)}
+    return theirs[0], compared
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("losses", nargs="*", default=["sft", *BETAS])
@@ -145,22 +161,12 @@ def main() -> None:
     arguments = parser.parse_args()
     print(machine("trl"))
     for loss in arguments.losses:
-        with tempfile.TemporaryDirectory() as name, contextlib.redirect_stdout(sys.stderr):
-            scratch = Path(name)
-            # The reference is another model, so that no margin is 0.
-            if arguments.real:
-                models = [fetch_model(MODEL), fetch_model(MODEL.removesuffix("-Instruct"))]
-            else:
-                models = [small_model(scratch / f"model-{seed}", seed) for seed in (0, 1)]
-            ours, theirs = with_tailrace(loss, *models, scratch), with_trl(loss, *models, scratch, torch.float32)
-            compared = {"Tailrace from TRL": distance(ours, theirs)}
-            if arguments.real:
-                exact = with_trl(loss, *models, scratch, torch.float64)
-                compared["Tailrace from float64"] = distance(ours, exact)
-                compared["TRL from float64"] = distance(theirs, exact)
+        gc.collect()
+        with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(sys.stderr):
+            value, compared = compare(loss, Path(scratch), real=arguments.real)
         for sides, found in compared.items():
             figures = "loss {:.1e}, any gradient {:.1e}, the whole gradient {:.1e} of its norm".format(*found)
-            print(f"{loss:<6} loss {theirs[0]:9.6f}  {sides:<22} {figures}")
+            print(f"{loss:<6} loss {value:9.6f}  {sides:<22} {figures}")
     print(f"Target: at most {TOLERANCE:.0e} from TRL")
 
 

@@ -2,8 +2,9 @@
 
     python recipes/warm_start.py [KEY=VALUE]...
 
-The task is to answer "7 coins, loses 3:" with " 7 - 3 = 4". The demonstrations are flawed on purpose: in two of three
-stories of a loss they add. So SFT teaches the form, and leaves something for a reward or for preferences to correct.
+The task is to answer "Ben has 7 coins, loses 3:" with " 7 - 3 = 4". The demonstrations are flawed on purpose: in two
+of three stories of a loss they add. So SFT teaches the form, and leaves something for a reward or for preferences to
+correct.
 """
 
 import json
@@ -24,8 +25,8 @@ COMMON = ["data.max_prompt_tokens=16", "train.checkpoint_every=0", "train.eval_e
 GENERATING = ["reward.function=numeric", "rollout.max_response_tokens=14", 'rollout.stop=["\\n"]']
 STAGES = {
     "sft": ["algorithm=sft", *GENERATING, "train.steps=12", "train.groups_per_step=16", "train.lr=1e-4"],
-    "rl": [*GENERATING, "rollout.group_size=4", "train.steps=16", "train.lr=2.5e-5"],
-    "dpo": ["algorithm=dpo", "rollout.max_response_tokens=14", "train.steps=12", "train.lr=2.5e-5"],
+    "rl": [*GENERATING, "rollout.group_size=4", "train.steps=16", "train.lr=5e-6"],
+    "dpo": ["algorithm=dpo", "rollout.max_response_tokens=14", "train.steps=12", "train.lr=1e-5"],
 }
 
 Row = dict[str, Any]
@@ -45,7 +46,7 @@ def data() -> dict[str, tuple[list[Row], list[Row]]]:
     for split, pairs in enumerate([training, held_out]):
         for count, change in ((count, sign * step) for count, step in pairs for sign in (1, -1)):
             verb = rng.choice(GAINS if change > 0 else LOSSES)
-            story = {"prompt": f"{count} {rng.choice(THINGS)}, {verb} {abs(change)}:"}
+            story = {"prompt": f"Ben has {count} {rng.choice(THINGS)}, {verb} {abs(change)}:"}
             problem = story | {"answer": count + change}
             flawed = pairs is training and rng.random() < 2 / 3
             stages["sft"][split].append(problem | {"completion": equation(count, abs(change) if flawed else change)})

@@ -106,7 +106,7 @@ class Template:
             return messages
         if self._knows_tools:
             return messages if self._writes_calls else list(map(_calls_as_text, messages))
-        spelled = []
+        spelled: list[Message] = []
         for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
             own = list(run)
             spelled += [_results_as_text(own)] if are_results else map(_calls_as_text, own)

@@ -62,5 +62,5 @@ def _alike(roots: Sequence[Root], depth: int) -> list[list[Root]]:
 
 
 def _shared(one: Root, other: Root) -> int:
-    count = len(commonprefix([one, other]))  # type: ignore[type-var]  # noqa: RUF071
+    count = len(commonprefix([one, other]))  # noqa: RUF071
     return count if count >= LEAST_SHARED or one == other else 0
