@@ -41,7 +41,7 @@ CHANGES = {
     "gpt2": {"scale_attn_by_inverse_layer_idx": False},
 }
 ONLY_BFLOAT16 = ("qwen3_5", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
-NEED_TORCHVISION = ("qwen3_5", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_vl", "gemma4", "mistral3")
+NEED_TORCHVISION = ("qwen3_5", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_vl", "gemma3", "gemma4", "mistral3")
 
 
 def save(folder, family, seed=0):
@@ -51,7 +51,7 @@ def save(folder, family, seed=0):
     changes |= {"hidden_size": 128, "intermediate_size": 128, "initializer_range": 0.07, **CHANGES.get(family, {})}
     if "mrope_section" in (rope := text.get("rope_parameters", {})):
         changes["rope_parameters"] = rope | {"mrope_section": [3, 3, 2] if "qwen3_5" in family else [6, 5, 5]}
-    if family in ("qwen3_5", "qwen3_vl", "gemma4", "mistral3"):
+    if family in ("qwen3_5", "qwen3_vl", "gemma3", "gemma4", "mistral3"):
         changes["vision_config"] = families.CONFIGS[family]["vision_config"] | {"out_hidden_size": 128}
     return families.save(folder, family, seed, **changes)
 
