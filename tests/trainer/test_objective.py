@@ -7,7 +7,7 @@ import torch
 
 from tailrace import InputError
 from tailrace.config import load_settings
-from tailrace.config.settings import PRESETS, AlgorithmSettings
+from tailrace.config.settings import PRESETS, SUPERVISED, AlgorithmSettings
 from tailrace.trainer.objective import Objective, Scope, Term
 from tailrace.trainer.parts import with_responses
 from tailrace.trainer.terms import terms_for
@@ -20,7 +20,7 @@ from tests.trainer.comparison import annotated, assert_equals_the_plain_loop
 SEVERAL = "train.mini_batches=2 train.passes=2"
 TEACHER = "distill.teacher=t"
 CASES = [
-    *(f"algorithm={name}" for name in PRESETS),
+    *(f"algorithm={name}" for name in PRESETS if name not in SUPERVISED),  # test_supervised.py has those
     *(f"algorithm={name} {SEVERAL}" for name in ("grpo", "gspo", "cispo")),
     "algorithm.advantage=reinforce_plus_plus_baseline algorithm.aggregation=token-sum",
     "algorithm=reinforce_plus_plus algorithm.gamma=0.9 algorithm.kl_reward_coef=0.3",
@@ -110,7 +110,7 @@ def test_a_wrong_function_is_named(tiny_model, key, given, message):
         make_trainer(tiny_model(), {f"algorithm.{key}": given}).step(stale_groups(tiny_model()), 0)
 
 
-@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize("name", [name for name in PRESETS if name not in SUPERVISED])
 def test_an_unscored_response_changes_nothing_whatever_it_holds(tiny_model, name):
     clean, dirty = stale_groups(tiny_model()), stale_groups(tiny_model())
     for response, logprobs in plain.recorded(dirty, "rollout_logprobs").items():
