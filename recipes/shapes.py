@@ -1,7 +1,7 @@
 """Teach SmolVLM-256M-Instruct which colour is where, and check that it answers by looking.
 
-A picture has four circles, and the question is "What color is circle number 3?" Nothing says that they are numbered in
-reading order. The model starts near chance, and has to learn from the reward where to look.
+A picture has four circles, and the question is "In reading order, what color is the third circle?" The model can name
+colours already, and has to learn from the reward where to look.
 
 python recipes/shapes.py [KEY=VALUE]...
 """
@@ -20,6 +20,7 @@ from PIL import Image, ImageDraw
 import tailrace
 
 COLOURS = ("red", "green", "blue", "yellow")
+ORDINALS = ("first", "second", "third", "fourth")
 SIDE = 512
 TRAINING_COPIES, HELD_OUT_COPIES = 4, 8  # pictures of each arrangement
 
@@ -56,8 +57,8 @@ def write_data(folder: Path) -> None:
         for number, arrangement in enumerate(shown):
             picture = f"pictures/{name}-{number}.png"
             draw(arrangement, rng).save(folder / picture)
-            for corner, colour in enumerate(arrangement, 1):
-                question = f"What color is circle number {corner}?"
+            for ordinal, colour in zip(ORDINALS, arrangement, strict=True):
+                question = f"In reading order, what color is the {ordinal} circle?"
                 rows[name].append({"image": picture, "prompt": question, "answer": colour})
     rows["blanked"] = [row | {"image": "pictures/blank.png"} for row in rows["held-out"]]
     for name, own in rows.items():

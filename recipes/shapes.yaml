@@ -8,10 +8,11 @@ data:
 rollout:
   group_size: 12
   max_response_tokens: 12
+  temperature: 1.3
 train:
-  steps: 40
+  steps: 52
   groups_per_step: 8
-  lr: 2.0e-5
+  lr: 1.0e-5  # at 2e-5 the model is soon sure of its mistakes, and its groups have no signal
   lr_schedule: linear
   warmup_steps: 3
   betas: [0.9, 0.99]
