@@ -174,3 +174,12 @@ def test_a_target_outside_the_vocabulary_is_refused():
     assert cpu.supports(tiny.CPU)
     with pytest.raises(IndexError, match="not among the 5 tokens"):
         cpu.softmax_error_(torch.zeros(1, 5), torch.tensor([5]), 1)
+
+
+def test_a_sum_over_a_vocabulary_keeps_its_small_terms_whatever_is_computed_beside_it():
+    """Each small term is under half of float32's spacing at the first, as an unlikely token's gradient is."""
+    left, right = torch.full((200, 50_000), 2e-8), torch.ones(50_000, 3)
+    left[:, 0] = 1
+    found = cpu.matmul(left, right)
+    torch.testing.assert_close(found, torch.full((200, 3), 1.001), atol=2e-5, rtol=0)
+    assert torch.equal(cpu.matmul(left[:1], right), found[:1])
