@@ -1,7 +1,7 @@
 """Teach SmolVLM-256M-Instruct which colour is where, and check that it answers by looking.
 
-A picture has four circles, and the question is "In reading order, what color is the third circle?" The model can name
-colours already, and has to learn from the reward where to look.
+A picture has four circles, and the question is "What color is circle number 3?" Nothing says that they are numbered in
+reading order. The model can name colours already, and has to learn from the reward where to look.
 
 python recipes/shapes.py [KEY=VALUE]...
 """
@@ -20,7 +20,6 @@ from PIL import Image, ImageDraw
 import tailrace
 
 COLOURS = ("red", "green", "blue", "yellow")
-ORDINALS = ("first", "second", "third", "fourth")
 SIDE = 512
 TRAINING_COPIES, HELD_OUT_COPIES = 4, 8  # pictures of each arrangement
 
@@ -57,8 +56,8 @@ def write_data(folder: Path) -> None:
         for number, arrangement in enumerate(shown):
             picture = f"pictures/{name}-{number}.png"
             draw(arrangement, rng).save(folder / picture)
-            for ordinal, colour in zip(ORDINALS, arrangement, strict=True):
-                question = f"In reading order, what color is the {ordinal} circle?"
+            for corner, colour in enumerate(arrangement, 1):
+                question = f"What color is circle number {corner}?"
                 rows[name].append({"image": picture, "prompt": question, "answer": colour})
     rows["blanked"] = [row | {"image": "pictures/blank.png"} for row in rows["held-out"]]
     for name, own in rows.items():
@@ -79,11 +78,11 @@ def main() -> None:
     sources = [Path(__file__).with_suffix(".yaml"), *sys.argv[1:]]
     data = {"train": run_dir / "train.jsonl", "val": run_dir / "held-out.jsonl"}
     first, *_, last = tailrace.train(*sources, run_dir=run_dir, data=data, reward=reward)
-    print(f"\nHeld-out accuracy: {first['val/score']:.0%} before, {last['val/score']:.0%} after.", flush=True)
+    print(f"\nHeld-out accuracy: {first['val/score']:.1%} before, {last['val/score']:.1%} after.", flush=True)
 
     blanked = {"val": run_dir / "blanked.jsonl"}
     blind = tailrace.evaluate(*sources, model=run_dir / "model", data=blanked, reward=reward)
-    print(f"With the images blanked: {blind['val/score']:.0%}. Chance is {1 / len(COLOURS):.0%}.")
+    print(f"With the images blanked: {blind['val/score']:.1%}. Chance is {1 / len(COLOURS):.0%}.")
     print(f"Took {time.monotonic() - began:.0f} s. To see the pictures and the answers: tailrace report {run_dir}")
 
 

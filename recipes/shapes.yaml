@@ -6,13 +6,13 @@ data:
   processor_options:
     do_image_splitting: false  # one tile of 64 tokens, where the default makes 17
 rollout:
-  group_size: 12
+  group_size: 24
   max_response_tokens: 12
-  temperature: 1.3
+  temperature: 1.5  # or the model is soon sure of its mistakes, and its groups have no signal
 train:
-  steps: 52
+  steps: 60
   groups_per_step: 8
-  lr: 1.0e-5  # at 2e-5 the model is soon sure of its mistakes, and its groups have no signal
+  lr: 1.0e-5
   lr_schedule: linear
   warmup_steps: 3
   betas: [0.9, 0.99]

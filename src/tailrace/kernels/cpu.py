@@ -14,6 +14,8 @@ from tailrace.kernels.scores import Scores
 ACTIVATIONS = {"silu": (1.0, 0.0), "gelu_pytorch_tanh": (1.5957691216, 0.0713548163)}
 """By transformers' name, a and b such that the function is x sigmoid(a x + b x³)."""
 
+# A product keeps one running sum. Over a vocabulary that would round away the unlikely tokens, so it is taken in parts.
+_DEEPEST, _PART = 16384, 1024
 _HALF = {torch.float32: 0, torch.bfloat16: 1}
 
 
@@ -40,6 +42,11 @@ def matmul(left: Tensor, right: Tensor, out: Tensor | None = None, *, add: bool 
         return out.add_(left @ right) if add else out.copy_(left @ right)
     assert (right.dtype, len(right), out.shape) == (left.dtype, depth, (rows, columns))
     assert out.dtype in (left.dtype, torch.float32)
+    if depth > _DEEPEST and left.dtype == torch.float32:
+        parts = zip(left.split(_PART, 1), right.split(_PART), strict=True)
+        for number, (columns_of_left, rows_of_right) in enumerate(parts):
+            matmul(columns_of_left, rows_of_right, out, add=add or number > 0)
+        return out
     a, b, c = (left, right.T, out) if right.stride(0) != 1 else (right.T, left, out.T)  # a weight is best left in place
     factors: list[Tensor | int] = [a, *a.stride(), b, *b.stride(), c, *c.stride()]
     call("product", left.dtype, *factors, _HALF[out.dtype], add, *c.shape, depth)

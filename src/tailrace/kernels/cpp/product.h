@@ -80,9 +80,7 @@ INLINE long even_part(long size, long limit, long unit) {
 template <class T, class Out>
 void product(Factor<T> a, Factor<T> b, Result<Out> c, long rows, long columns, long depth) {
     constexpr long WORD = PER_WORD<T>;
-    // The depth is cut only where a partial sum ends anyway, so no result depends on the number of columns.
-    const long words = ceil_div(depth, WORD), most = PACKED_WORDS / std::min(round_up(columns, PANEL), 128L);
-    const long steps = words <= most ? round_up(words, LANES) : even_part(words, most / SUMMED * SUMMED, SUMMED);
+    const long steps = even_part(ceil_div(depth, WORD), PACKED_WORDS / std::min(round_up(columns, PANEL), 128L), LANES);
     const long width = even_part(columns, PACKED_WORDS / steps / PANEL * PANEL, PANEL);
     // A thread packs a block of b once for all its tasks if that has the whole depth, and otherwise once for each.
     const long tallest = steps * WORD >= depth ? 96 : 512, wide = ceil_div(columns, width);

@@ -3,8 +3,6 @@
 #include "vectors.h"
 
 constexpr long TILE_ROWS = REGISTERS / 4, PANEL = 2 * LANES;
-// Steps that are summed apart. One running sum over a vocabulary would round away what its unlikely tokens add.
-constexpr long SUMMED = 768;
 
 // The left factor is read one 32-bit word at a time, so it may lie in any order. Both strides are in bytes.
 struct Left {
@@ -24,14 +22,14 @@ struct Block {
 };
 
 template <class T, int ROWS, int VECTORS>
-void tile(Left a, Block b, Block c, long first, long stop, bool add) {
+void tile(Left a, Block b, Block c, long steps, bool add) {
     Floats sums[ROWS][VECTORS];
 #pragma GCC unroll 16
-    for (int i = 0; i < ROWS * VECTORS; i++) sums[i / VECTORS][i % VECTORS] = Floats{};
+    for (int i = 0; i < ROWS * VECTORS; i++)
+        sums[i / VECTORS][i % VECTORS] = add ? load(c[i / VECTORS] + i % VECTORS * LANES) : Floats{};
     // In decoding, `a` is a weight on its way from main memory, and the rows after these are the next to be needed.
-    const char* words = (const char*)a.start + first * a.step;
-    const char* ahead = (const char*)a.start + ROWS * (a.row + 4 * first);
-    for (long step = first; step < stop; step++, words += a.step, ahead += 4 * ROWS) {
+    const char *words = (const char*)a.start, *ahead = words + ROWS * a.row;
+    for (long step = 0; step < steps; step++, words += a.step, ahead += 4 * ROWS) {
         __builtin_prefetch(ahead);
 #pragma GCC unroll 8
         for (int row = 0; row < ROWS; row++) {
@@ -43,10 +41,8 @@ void tile(Left a, Block b, Block c, long first, long stop, bool add) {
         }
     }
 #pragma GCC unroll 16
-    for (int i = 0; i < ROWS * VECTORS; i++) {
-        float* to = c[i / VECTORS] + i % VECTORS * LANES;
-        store(to, add ? load(to) + sums[i / VECTORS][i % VECTORS] : sums[i / VECTORS][i % VECTORS]);
-    }
+    for (int i = 0; i < ROWS * VECTORS; i++)
+        store(c[i / VECTORS] + i % VECTORS * LANES, sums[i / VECTORS][i % VECTORS]);
 }
 
 // c = a b, or with `add` c += a b. Each sum is taken in order, so it does not depend on what is computed beside it.
@@ -56,9 +52,7 @@ void multiply(Left a, Block b, Block c, long rows, long columns, long steps, boo
     for (; row + ROWS <= rows; row += ROWS)
         for (long column = 0; column < columns; column += PANEL) {
             auto kernel = columns - column > LANES ? tile<T, ROWS, 2> : tile<T, ROWS, 1>;
-            for (long first = 0; first < std::max(steps, 1L); first += SUMMED)
-                kernel(a.from(row), b.from(0, column), c.from(row, column), first, std::min(first + SUMMED, steps),
-                       add || first > 0);
+            kernel(a.from(row), b.from(0, column), c.from(row, column), steps, add);
         }
     if constexpr (ROWS > 1)
         if (row < rows) multiply<T, ROWS - 1>(a.from(row), b, c.from(row), rows - row, columns, steps, add);
