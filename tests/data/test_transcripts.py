@@ -203,3 +203,28 @@ def test_the_wrong_layout_is_refused_by_its_name(opened, tmp_path, name):
 def test_a_stray_row_of_another_layout_is_refused(opened):
     with pytest.raises(InputError, match=r"line 3.*preference pairs"):
         opened([LAYOUTS["chat transcripts"]] * 2 + [LAYOUTS["preference pairs"]])
+
+
+def test_a_sharegpt_turn_of_weight_0_is_only_context(turns):
+    said = [("human", "a", None), ("gpt", "bad", 0), ("human", "b", None), ("gpt", "good", 1)]
+    row = {"conversations": [{"from": who, "value": text, "weight": weight} for who, text, weight in said]}
+    assert [text for _, text in turns(row)] == ["good" + END]
+
+
+def test_a_completion_that_is_labelled_bad_is_refused(opened):
+    with pytest.raises(InputError, match="line 2: its label is false"):
+        opened([{"prompt": "a", "completion": "b", "label": label} for label in (True, False)])
+
+
+def test_a_pair_is_never_trained_without_the_prompt_that_it_was_meant_to_have(opened):
+    pair = {"chosen": "It is 18", "rejected": "It is 19"}
+    with pytest.raises(InputError, match=r"no column 'questoin', which data\.prompt_key names"):
+        opened([pair | {"question": "9+9?"}], pairs=True, prompt_key="questoin")
+    rows, _ = opened([pair | {"prompt": text} for text in ("9+9?", "", "2*9?")], pairs=True)
+    assert [rows.get(row) is None for row in range(3)] == [False, True, False]
+
+
+@pytest.mark.parametrize("cell", ["logo.png", "docker://python:3", {"id": 3}, None])
+def test_for_a_model_of_text_a_column_image_that_holds_none_is_an_ordinary_one(tmp_path, cell):
+    (file := tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": "a", "answer": 1, "image": cell}))
+    assert PromptSet([str(file)], tokenizer_with(tiny.CHATML), max_tokens=99).get(0).extra_info == {"image": cell}

@@ -57,6 +57,8 @@ def test_a_run_with_images_changes_the_tower_only_if_asked(run, family, train_vi
     changed = {key for key in before if not torch.equal(before[key], after[key])}
     assert any("language_model" in key for key in changed)
     assert any("visual" in key or "vision" in key for key in changed) == train_vision
+    with pytest.raises(tailrace.InputError, match=r"a different model\.train_vision"):
+        tailrace.train(*run.words, *words, f"model.train_vision={not train_vision}", "train.steps=4")
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ def test_the_order_of_steps():
     assert ranked_steps(lines, [], "val/loss") == [4, 5, 0, 1, 3]
     changes = [SettingChange(2, "train.lr", 1, 2), SettingChange(4, "data.val", "a", "b")]
     assert ranked_steps(lines, changes, "val/score") == [5, 4, 1, 3, 0]
+    assert ranked_steps(lines, [SettingChange(4, "reward.judge.base_url", "a", "b")], "val/score") == [1, 3, 0, 5, 4]
     assert best_metric(load_settings("reward=none", "distill=teacher")) == "val/kl"
 
 
@@ -60,3 +61,9 @@ def test_the_best_weights_are_those_of_the_surviving_history(tmp_path, seed, mon
             kept = {kept: load_file(checkpoints.best(kept))["score"].item() for kept in checkpoints.best_steps()}
             assert kept.items() <= scores.items() and len(kept) <= 3
             assert max(scores, key=scores.get, default=0) in {0, *kept}
+
+
+def test_a_supervised_run_that_validates_on_prompts_alone_goes_by_the_score():
+    settings = load_settings("algorithm=sft", "reward=gsm8k")
+    assert best_metric(settings, [{"step": 0, "val/score": 0.1}]) == "val/score"
+    assert best_metric(settings, [{"step": 0, "val/score": 0.1, "val/loss": 2.0}]) == "val/loss"

@@ -66,6 +66,14 @@ def is_other_text(value: Any, folder: Path) -> bool:
         return False
 
 
+def holds_image(value: Any, folder: Path) -> bool:
+    """Whether a cell is certainly an image: its bytes, or the path of a file that exists."""
+    try:
+        return any(isinstance(each, bytes) or (folder / each).is_file() for each in references(value, "image"))
+    except (ValueError, OSError):
+        return False
+
+
 def _from_text(text: str) -> Reference:
     if not (scheme := _SCHEME.match(text)):
         return text

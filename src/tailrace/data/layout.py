@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from tailrace.data.cells import as_json, as_nested, as_text, check_depth, is_blank
-from tailrace.data.images import Reference, is_other_text, references
+from tailrace.data.images import Reference, holds_image, is_other_text, references
 from tailrace.data.messages import Message as Message
 from tailrace.data.messages import as_messages, ends_with_assistant
 from tailrace.data.rows import Row
@@ -45,6 +45,8 @@ class Layout(msgspec.Struct, frozen=True):
     continue_final_message: bool = False
     scores_code: Callable[[str], bool] | None = None
     """It says whether the rows of a `data_source` go to the code scorer, whose ground truth is tests."""
+    text_only: bool = False
+    """Whether the model takes no images. A column `image` then counts as one of images only where it holds one."""
 
     def check_columns(self, columns: list[str]) -> None:
         """Refuse a file that lacks a column which each file needs."""
@@ -148,7 +150,8 @@ class Layout(msgspec.Struct, frozen=True):
         """Return None if there is no column of images. A mark in the text is then only text."""
         named = (*self.prompt_keys, self.answer_key, self.response_key)
         keys = [key for key in (IMAGES, IMAGE) if key not in named and key in map(str.casefold, columns)]
-        if IMAGE in keys and is_other_text(row.get(IMAGE), folder):
+        cell = row.get(IMAGE)
+        if IMAGE in keys and (not holds_image(cell, folder) if self.text_only else is_other_text(cell, folder)):
             keys.remove(IMAGE)
         found = [images for key in keys if (images := references(row.pop(key, None), key))]
         if len(found) > 1:

@@ -88,15 +88,19 @@ def _message(message: Any) -> Message:
         case {"from": "function_call", "value": str(text)}:
             calls = as_nested(text if text.lstrip().startswith("[") else f"[{text}]", "function_call", list)
             functions = [{"type": "function", "function": call} for call in calls]
-            return {"role": "assistant", "content": "", "tool_calls": functions}
+            return {"role": "assistant", "content": "", "tool_calls": functions, **_weight(message)}
         case {"from": "observation" | "tool", "value": str(text)}:
             return {"role": "tool", "content": text}
         case {"from": str(speaker), "value": str(text)}:
             if speaker.casefold() not in _SHAREGPT_ROLES:
                 known = ", ".join([*_SHAREGPT_ROLES, "function_call", "observation", "tool"])
                 raise ValueError(f"a ShareGPT turn must be from {known}, not {speaker!r:.80}")
-            return {"role": _SHAREGPT_ROLES[speaker.casefold()], "content": text}
+            return {"role": _SHAREGPT_ROLES[speaker.casefold()], "content": text, **_weight(message)}
     raise ValueError(f"a message needs a 'role' and text as its 'content', not {message!r:.80}")
+
+
+def _weight(turn: dict[str, Any]) -> dict[str, Any]:
+    return {} if turn.get("weight") is None else {"weight": turn["weight"]}
 
 
 def _content(parts: list[Any]) -> str | list[dict[str, Any]]:

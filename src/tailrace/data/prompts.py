@@ -66,7 +66,8 @@ class PromptSet:
         prompt_keys = [prompt_key] if isinstance(prompt_key, str) else list(prompt_key)
         continues = bool(options.get("continue_final_message"))
         self._max_tokens = max_tokens
-        self._layout = Layout(prompt_keys, answer_key, require_answer, response_key, continues, scores_code)
+        text_only = vision is None or vision.refusal is not None
+        self._layout = Layout(prompt_keys, answer_key, require_answer, response_key, continues, scores_code, text_only)
         self._template = Template(tokenizer, system_prompt, options, vision)
         self._vision, self._image_reader = vision, ImageReader()
         self._prepare()

@@ -49,6 +49,8 @@ class SupervisedLayout(Layout, frozen=True):
             return super().check_columns(columns)
         if not self._suits(columns):
             raise ValueError(self._refusal(columns))
+        if self.pairs and self.prompt_keys != ["prompt"] and set(self._respelt(columns)).isdisjoint(self.prompt_keys):
+            raise ValueError(f"no column {self.prompt_keys[0]!r}, which data.prompt_key names; {listed(columns)}")
         return self.check_answer_column(columns)
 
     def parse(self, stored: Row, columns: list[str], folder: Path) -> Example:
@@ -61,6 +63,11 @@ class SupervisedLayout(Layout, frozen=True):
         filled = [key for key, value in row.items() if not _is_empty(value)]
         if self._is_of_another_layout(filled):
             raise ValueError(self._refusal(filled))
+        if not self.pairs and self.completion_key in row and str(row.get("label")).lower() == "false":
+            raise ValueError(
+                "its label is false, as in the layout of unpaired preferences. algorithm=sft would train on it all the "
+                "same: leave such rows out"
+            )
         images = self._pop_images(row, columns, folder)
         parsed = self._pair(row, images) if self.pairs else self._demonstration(row, images)
         system = as_text(row.get("system"))  # as ShareGPT's layout has it
@@ -153,6 +160,8 @@ class SupervisedLayout(Layout, frozen=True):
             return _Parsed(messages, images, _if_trained([chosen, rejected]), as_text=texts)
         if conversational or images:
             raise ValueError(f"no prompt in {self.prompt_keys[0]!r} (data.prompt_key), nor at the start of {CHOSEN!r}")
+        if any(key in row for key in self.prompt_keys):  # The prompt is blank, and is not part of the two texts.
+            return _Parsed()
         return _texts_that_share_their_start(text_of(chosen[0]), text_of(rejected[0]))
 
 

@@ -90,6 +90,7 @@ def check_input(settings: Settings, start: Start | None = None, *, training: boo
         schemas,
         fits={settings.model.path: fit} | {path: own for path, (_, own) in fetched.items()},
         model_name=start.model,
+        model_revision=start.revision,
         adapter=start.adapter,
         reward_model=reward_model,
         group_rewards=group_rewards,
@@ -162,5 +163,6 @@ def identify(settings: Settings, model: Path, prompts: PromptSet) -> dict[str, s
         "data.weights (the rows of each entry)": str(prompts.entry_rows) if settings.data.weights else "",
         "data.shuffle or seed": str(settings.seed if settings.data.shuffle else None),
         "lora": f"{lora.rank} {lora.alpha} {sorted(set(lora.targets))}" if (lora := settings.lora).rank else "",
+        "model.train_vision": str(settings.model.train_vision),
         "algorithm.advantage (with or without a value head)": str(settings.has_value_head),
     }

@@ -25,6 +25,8 @@ class Plan:
     """What the parity check has found for each model, by its name in the settings."""
     model_name: str = ""
     """The name on the hub, or the path, of what is in `model_folder`. `model.path` may name a run or an adapter."""
+    model_revision: str | None = None
+    """The revision of that model on the hub, if a continued adapter names one."""
     adapter: Path | None = None
     """The folder of the adapters that the run begins with, unless it begins with new ones."""
     reward_model: Path | None = None

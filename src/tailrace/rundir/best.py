@@ -13,9 +13,14 @@ _OF_RESPONSES = (
     *("tools.functions", "tools.environment", "tools.max_turns", "tools.max_output_tokens"),
 )
 _MEASURED_BY = {
-    "val/score": (*_OF_RESPONSES, "reward.function", "reward.kwargs", "reward.weights", "reward.judge", "reward.model"),
+    "val/score": (
+        *_OF_RESPONSES,
+        *("reward.function", "reward.kwargs", "reward.weights", "reward.model"),
+        *("reward.judge.model", "reward.judge.rubric", "reward.judge.max_score"),  # and not where it is served
+        *("reward.judge.weight", "reward.judge.options"),
+    ),
     "val/kl": (*_OF_RESPONSES, "distill.teacher"),
-    "val/loss": ("algorithm.",),
+    "val/loss": ("algorithm.name", "algorithm.loss", "algorithm.beta", "algorithm.simpo_gamma"),
 }
 
 
@@ -23,9 +28,11 @@ def is_validated(line: Metrics) -> bool:
     return any(key.startswith("val/") for key in line)
 
 
-def best_metric(settings: Settings) -> str:
+def best_metric(settings: Settings, lines: Iterable[Metrics] = ()) -> str:
     """Name the metric that decides. Of `val/score` more is better, and of the others less."""
-    if settings.supervised:
+    validations = [line for line in lines if is_validated(line)]
+    # A supervised run that names a reward may validate on prompts alone, and then has no loss.
+    if settings.supervised and (not validations or "val/loss" in validations[-1]):
         return "val/loss"
     return "val/score" if settings.rewarded else "val/kl"
 

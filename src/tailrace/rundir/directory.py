@@ -197,8 +197,13 @@ class RunDirectory:
         checkpoints = self.checkpoints
         at_hand = checkpoints.best_steps() + (checkpoints.unvalidated_steps() if settings.train.keep_best else [])
         if at_hand:
-            ranked = ranked_steps(self.metrics(), self.setting_changes(), best_metric(settings))
-            self.patience.write(partial(checkpoints.keep_as_best, steps_to_keep(ranked, at_hand, checkpoints.steps())))
+            lines = self.metrics()
+            ranked = ranked_steps(lines, self.setting_changes(), best_metric(settings, lines))
+            # If the log has lost a best step of the surviving history, nothing is known to be better.
+            newest = max(checkpoints.steps(), default=0)
+            unknown = {step for step in checkpoints.best_steps() if step <= newest} - self.validated_steps()
+            kept = steps_to_keep(ranked, at_hand, checkpoints.steps()) | unknown
+            self.patience.write(partial(checkpoints.keep_as_best, kept))
 
     def metrics(self) -> list[Metrics]:
         return [line for line in read_lines(self._metrics, Metrics) if "step" in line]

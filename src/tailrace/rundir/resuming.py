@@ -18,7 +18,7 @@ _PLACES = ("run_dir", "model.path", "data.train")
 # These decide what a row becomes, or whether it is skipped.
 _CHOOSING_DATA = (
     *("data.prompt_key", "data.answer_key", "data.max_prompt_tokens", "data.system_prompt", "data.template_options"),
-    *("distill.response_key", "data.completion_key", "data.weights"),
+    *("distill.response_key", "data.completion_key", "data.weights", "data.processor_options"),
 )
 _LENGTH = ("train.steps", "train.epochs")
 # These change how a run is carried out, and not which experiment it is.

@@ -87,8 +87,9 @@ class SavedRun:
 
     def best_steps(self) -> tuple[str, list[int]]:
         """Return the metric that decides, and the validated steps from the best to the worst."""
-        metric = best_metric(self._settings())
-        return metric, ranked_steps(self._directory.metrics(), self._directory.setting_changes(), metric)
+        lines = self._directory.metrics()
+        metric = best_metric(self._settings(), lines)
+        return metric, ranked_steps(lines, self._directory.setting_changes(), metric)
 
     def keeps_best(self) -> bool:
         return self._settings().train.keep_best

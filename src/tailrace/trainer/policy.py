@@ -154,10 +154,12 @@ class Policy:
         like = {name: torch.empty(self._shapes[name], dtype=dtype, device="meta") for name in self._published}
         self._write(lambda whole: write_tensors(file, like, whole))
 
-    def export(self, source: Path, target: Path, adapter: Path | None = None, base: str = "") -> None:
+    def export(
+        self, source: Path, target: Path, adapter: Path | None = None, base: str = "", revision: str | None = None
+    ) -> None:
         """Writes a copy of `source` with the trained weights. Adapters are merged in, and go to `adapter` too.
 
-        `base` is what they call `source`, if not `model.path`.
+        `base` is what they call `source`, if not `model.path`, and `revision` is the one of the hub's that it is.
         """
         options = self._settings.data.template_options
         shapes = {lora.own_name(name): shape for name, shape in self._shapes.items() if not lora.is_adapter(name)}
@@ -167,7 +169,7 @@ class Policy:
 
         def with_adapters(whole: _Gather) -> None:
             adapters, reader = {name: whole(name).cpu() for name in self._published}, Reader(source)
-            lora.save_adapters(adapters, self._settings.lora, base or self._settings.model.path, adapter)
+            lora.save_adapters(adapters, self._settings.lora, base or self._settings.model.path, adapter, revision)
 
             def merged(name: str) -> Tensor:  # from the files, since the model may have rounded its own copy
                 return lora.merge(name, reader.fill(name, torch.empty(shapes[name])), adapters, self._settings.lora)

@@ -61,7 +61,7 @@ def export(policy: Policy, plan: Plan, folder: Path, adapter: Path | None) -> di
     for each in folders:
         for left in each.iterdir():  # by a trainer that died at this job
             shutil.rmtree(left) if left.is_dir() else left.unlink()
-    policy.export(plan.model_folder, folder, adapter, plan.model_name)
+    policy.export(plan.model_folder, folder, adapter, plan.model_name, plan.model_revision)
     return _sealed([file for each in folders for file in each.rglob("*") if file.is_file()])
 
 
