@@ -12,8 +12,10 @@ Metrics = dict[str, int | float | None]
 
 _STEP_NAMES = ("mean", "std", "errors", "timeouts")
 _VALIDATION_NAMES = ("prompts", "missing", "truncated", "kl", "stderr")
-_OF_SAMPLING = ("reward/", "staleness/", "rollout/", "idle/rollout", "clip_fraction", "response_length/truncated")
-_OF_SAMPLING += ("groups/no_signal",)
+_OF_SAMPLING = (
+    *("reward/", "staleness/", "rollout/", "idle/rollout"),
+    *("clip_fraction", "response_length/truncated", "groups/no_signal"),
+)
 
 
 def step_metrics(step: int, groups: Sequence[Group], *, by_source: bool = False) -> Metrics:
