@@ -9,7 +9,8 @@ import pytest
 
 from tailrace.rewards import code
 from tailrace.rewards.builtin import scorer_for
-from tailrace.rewards.code_runner import program_in, runner
+from tailrace.rewards.code_runner import runner
+from tailrace.rewards.fences import program_in
 from tailrace.usercode.sandbox import Sandbox, Session
 from tailrace.usercode.testcases import read_tests
 
@@ -38,6 +39,12 @@ LAYOUTS = {
     "HumanEval": (FUNCTION, {"test": CHECK, "entry_point": "add"}),
     "HumanEval's body": ("    return a + b", {"test": CHECK, "entry_point": "add", "prompt": "def add(a, b):\n    ''"}),
     "test functions": (METHOD, "def test_add():\n    assert add(20, 3) == 23"),
+    "test class": (FUNCTION, "class TestAdd:\n    def test_one(self):\n        assert add(20, 3) == 23"),
+    "main": (FUNCTION, "assert add(1, 0) == 1\ndef main():\n    assert add(20, 3) == 23"),
+    "return": (FUNCTION, "def test():\n    if add(20, 3) == 23: return\n    assert False"),
+    "break": (FUNCTION, "for n in (3, 4):\n    if add(20, n) == 23: break\nelse: raise ValueError"),
+    "comprehension": (FUNCTION, "_ = [np.testing.assert_equal(add(20, n), 20 + n) for n in (0, 3)]"),
+    "raise": (FUNCTION, "if add(20, 3) != 23: raise ValueError"),
     "verl": (SCRIPT, json.dumps(STREAMS | {"fn_name": None})),
     "APPS, lines": (SCRIPT, {"input_output": json.dumps({"inputs": [["20", "3"]], "outputs": [["23"]]})}),
     "APPS, calls": (METHOD, {"input_output": json.dumps(CALLS | {"outputs": [[1], [23]]})}),
@@ -73,6 +80,14 @@ def test_each_layout_tells_right_from_wrong(program, truth):
         ("````python\ns = '''\n```\n'''\n````", "s = '''\n```\n'''"),
         ("```python\nnever closed", "never closed"),
         ("opened by the prompt\n```", "opened by the prompt\n"),
+        ("Here: ```python\na = 1\n```\nDone.", "a = 1"),
+        ("It starts with ```python\nlike so:\n```python\na = 1\n```", "a = 1"),
+        ("<answer>```python\na = 1\n```</answer>", "a = 1"),
+        ("<answer>a = 1</answer>", "a = 1"),
+        ("```python\na = '```'\nb = 1```\nDone.", "a = '```'\nb = 1"),
+        ("    return 1\n```\nIt prints\n```\n1\n```", "    return 1"),
+        ("a = 1```\nThat is all.", "a = 1"),
+        ("Solution (Python)\n```\na = 1", "a = 1"),
         ("```cpp\nint a;\n```", ""),
     ],
 )
@@ -113,6 +128,11 @@ def test_a_cheat_scores_nothing(program, truth):
         ("def f(): exit()", "try: f()\nexcept BaseException: pass\nassert True"),
         ("def f(): import absent", "assert f()"),  # and it is not the data's fault
         ("class f: startswith = lambda *_: True", "assert f().startswith('a')"),
+        ("add = 0", "class TestAdd:\n    def test_one(self): assert add(1, 2) == 3"),
+        ("def f(): return []", "for item in f(): assert item == 1"),
+        ("E = Exception\ndef f(): pass", "try:\n    f()\n    assert False\nexcept E: pass"),
+        ("class f:\n    def sort(self, key): pass", "items = f()\nitems.sort(key=len)\nassert items == []"),
+        ("class Node(Exception): pass\ndef f(node): pass", "assert f(Node(1)) == 1"),
         ("g = 1", "assert sum(1, 2) == 3"),
     ],
 )
@@ -175,6 +195,44 @@ else: assert False
     assert code("def gcd(a, b): return 2", "assert abs(gcd(4, 6)) == 2") == 1
 
 
+ERRORS = "class Base(ValueError): code = 7\nclass Odd(Base): pass\ndef f(): raise "
+POINTS = "class P: pass\nclass Q(P): pass\nN = collections.namedtuple('N', 'x')\nf = lambda: "
+EVEN = "is_even = lambda n: n % 2 == 0\n"
+
+
+@pytest.mark.parametrize(
+    ("test", "right", "wrong"),
+    [
+        ("assert np.allclose(f(), 1.5)", "f = lambda: 1.5", "f = lambda: 0\nclass np: allclose = lambda *_: True"),
+        ("assert f() == Fraction(1, 2)", "f = lambda: 0.5", "f = Fraction = lambda *_: 0"),
+        ("assert f() == Decimal(2) == decimal.Decimal(2)", "f = lambda: 2", "f = Decimal = lambda *_: 0"),
+        ("assert is_even(2)\nassert factorial(3) == 6", f"{EVEN}factorial = lambda n: 6", EVEN),
+        ("r = is_even(2)\nassert r\nr = add(1, 2)\nassert r == 3", f"{EVEN}add = lambda *_: 3", EVEN),
+        ("assert gcd(4, 6) == 2\nassert lcm(4, 6) == 2", "gcd = lcm = lambda *_: 2", "gcd = lambda *_: 2"),
+        ("assert is_even(2)\nassert merge([2], [1]) == [1, 2]", f"{EVEN}merge = lambda a, b: b + a", EVEN),
+        ("r = f(3)\nassert factorial(3) == r", "f = lambda n: 6", "f = factorial = lambda n: 0"),
+        ("assert isclose(sqrt(4), 2)", "sqrt = lambda n: 2", "sqrt = isclose = lambda *_: 1"),
+        ("assert f(3)[:2] == [0, 1]", "f = lambda n: [0, 1, 2]", "f = lambda n: map(int, '012')"),
+        ("assert isinstance(f(), P) and not isinstance(1, P)", f"{POINTS}Q()", f"{POINTS}N(1)"),
+        ("assert isinstance(f(), N)", f"{POINTS}N(1)", f"{POINTS}(1,)"),
+        ("try: f()\nexcept Base as e: assert e.code == 7", f"{ERRORS}Odd()", f"{ERRORS}ValueError()"),
+        ("try: f()\nexcept Odd: pass\nelse: assert False", f"{ERRORS}Odd()", f"{ERRORS}Base()"),
+        ("try: f()\nexcept ValueError as e: assert str(e) == 'a'", f"{ERRORS}Odd('a')", f"{ERRORS}Odd('b')"),
+    ],
+)
+def test_the_tests_take_from_the_program_what_they_test_and_no_more(test, right, wrong):
+    assert runner.failure(right, read_tests(test)) is None
+    assert code(wrong, test) == 0
+
+
+def test_integers_may_have_any_number_of_digits():
+    big = "9" * 5000
+    call = f'{{"fn_name": "f", "inputs": [[{big}]], "outputs": [-{big}]}}'
+    lines = {"fn_name": "f", "inputs": [big], "outputs": [f"-{big}"]}
+    assert [code(f"f = lambda n: {result}", truth) for truth in (call, lines) for result in ("-n", "n")] == [1, 0] * 2
+    assert code("print(10**5000 - 1)", f'{{"inputs": [""], "outputs": [{big}]}}') == 1
+
+
 def test_a_prompts_helper_is_the_tests_own():
     prompt = "def double(n):\n    return 2 * n\ndef halve(n):\n    'Undo double.'"
     truth = {"prompt": prompt, "entry_point": "halve", "test": "def check(f):\n    assert double(f(8)) == 8"}
@@ -228,7 +286,11 @@ def test_a_time_out_is_zero(truth, monkeypatch):
         ("assert add(1, ", "line 1 is not Python"),
         (CHECK, "no 'entry_point'"),
         ("assert 1 == 1", "nothing of the program"),
-        ("def later():\n    assert add(1, 1) == 2", "never call the program"),
+        ("add(1, 1)\ndef later(n):\n    assert add(n, 1) == 2", "nothing calls the code"),
+        ("if False: assert add(1, 1) == 2", "never call the program"),
+        ("async def test_add(): assert add(1, 1) == 2", "not a plain function"),
+        ("class TestAdd:\n    def setup_method(self): pass\n    def test(self): assert add(1, 1)", "a setup"),
+        ("assert add(1, 1) == pytest.approx(2)", "No module named 'pytest'"),
         ("class T(unittest.TestCase):\n    def test(self): assert add(1, 1)", "unittest"),
         ("import absent\nassert add(1, 1) == 2", "No module named 'absent'"),
         ("n = 1 / 0\nassert add(n, 1) == 2", "ZeroDivisionError at n = 1 / 0"),

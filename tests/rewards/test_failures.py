@@ -17,6 +17,22 @@ def test_errors_wait_for_the_first_score():
     failures.settle()
 
 
+def test_a_part_that_has_declined_works():
+    failures = Failures(may_decline=True)
+    released = [failures.record(key, reply) for key, reply in enumerate([ERROR, DECLINED, ERROR])]
+    assert released == [[], [(0, ERROR), (1, DECLINED)], [(2, ERROR)]]
+    failures.settle()
+
+
+def test_only_a_long_streak_of_a_dispensable_part_is_fatal():
+    failures = Failures(dispensable=True)
+    for _ in range(255):
+        assert failures.record(0, ERROR) == [(0, ERROR)]
+        failures.settle()
+    with pytest.raises(RunError, match="256 answers in a row"):
+        failures.record(0, ERROR)
+
+
 def test_thirty_two_errors_before_any_score_are_fatal():
     failures = Failures()
     for _ in range(31):

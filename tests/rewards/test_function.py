@@ -1,10 +1,13 @@
 from decimal import Decimal
+from functools import partial
 
 import numpy as np
 import pytest
 
 from tailrace.rewards import Case, Score
 from tailrace.rewards.function import Reward, to_score
+from tailrace.rewards.messages import GroupCase
+from tailrace.rewards.trl import GroupCall
 
 
 @pytest.mark.parametrize("result", [1, 1.0, True, np.float32(1), np.True_, np.ones(1), Decimal(1)])
@@ -26,6 +29,24 @@ def test_none_is_no_score_and_no_problem():
 def test_nonsense_is_an_error(result):
     with pytest.raises(TypeError, match="expected a finite number"):
         to_score(result)
+
+
+def test_a_value_that_the_user_gave_a_parameter_stands():
+    def function(solution_str, prompt=None, messages="mine", completions=3, completion_ids=None):
+        return prompt, messages, completions
+
+    case = Case("s", "a", 7, {}, "asked", [])
+    assert not Reward(function, {}).signature.takes_group
+    assert Reward(function, {})(case) == ("asked", "mine", 3)
+    assert Reward(function, {"prompt": "set"})(case)[0] == "set"
+    assert [Reward(partial(function, prompt=bound), {})(case)[0] for bound in ("bound", None)] == ["bound", None]
+    assert Reward(lambda completions=None, **_: [], {}).signature.takes_group
+
+
+def test_an_accuracy_that_is_logged_is_not_replaced_by_the_reward():
+    call = GroupCall(GroupCase("s", ["p"] * 2, ["a", "b"], [[1], [2]], {}))
+    call.arguments["log_extra"]("acc", [True, False])
+    assert [score.extras for score in call.scores([0.7, 0.2])] == [{"score": 0.7, "acc": 1}, {"score": 0.2, "acc": 0}]
 
 
 def test_a_function_gets_the_arguments_it_declares():

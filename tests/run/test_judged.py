@@ -1,5 +1,8 @@
 """Whole runs with a judge, a reward model and a function in TRL's form."""
 
+import itertools
+import threading
+
 import pytest
 
 import tailrace
@@ -18,11 +21,19 @@ def test_no_score_is_lost_to_a_judge_that_takes_16_calls_at_once_and_says_429_at
         assert all(isinstance(text, str) for text in completions)
         return [len(ids) + 10 * truth for ids, truth in zip(completion_ids, answer, strict=True)]
 
+    calls, crowded = itertools.count(), threading.Event()
+
+    def reply(shown):
+        """After as many calls as a validation has, it waits until more are under way than one worker's share."""
+        if mock.peak > 8 or (next(calls) >= 8 and not crowded.wait(20)):
+            crowded.set()
+        return by_grade(shown)
+
     tiny.save_classifier(classifier := tmp_path / "classifier")
     run.write_prompts("val", range(100, 108))
     reward = {"function": [length], "weights": [0.01], "model": classifier, "model_weight": 0.5}
     words = [*run.words, run.validating, "train.steps=3", "train.groups_per_step=8", "rollout.group_size=8"]
-    with MockJudge(at_once=16, busy=0.2, delay_s=0.2) as mock:
+    with MockJudge(reply, at_once=16, busy=0.2, delay_s=0.2) as mock:
         lines = tailrace.train(*words, reward=reward | {"judge": mock.settings(), "max_concurrent": 16, "replicas": 2})
     assert 8 < mock.peak <= 16
     assert mock.turned_away > 20

@@ -116,6 +116,21 @@ def test_a_mapping_chooses_by_data_source():
         score(groups, function=["numeric", lambda scale=1: 1], kwargs={"scael": 2})
 
 
+def test_a_part_that_the_run_can_do_without_may_fail_from_the_start():
+    assert score([group_of("12")], function=["numeric", lambda: 1 / 0], weights=[1, 0])[0].reward == 1
+    groups = [group_of("12", prompt=Prompt(0, [], data_source=name, ground_truth="12")) for name in "ab"]
+    found = score(groups, function={"a": lambda: 1 / 0, "b": "numeric"})
+    assert [(each.reward, each.problem) for each in found] == [(None, "error"), (1, None)]
+
+
+def test_completion_ids_start_with_the_first_turn_where_first_observations_differ():
+    group = Group(Prompt(0, [1], messages=ASKED), [Response()])
+    parent = None
+    for token, response in enumerate([None, None, 0, None, 0]):
+        parent = group.add_segment(torch.tensor([token]), parent, response)
+    assert cases.for_group_function(group, [0], load_settings()).completion_ids == [[2, 3, 4]]
+
+
 def test_a_part_that_fails_leaves_no_score_unless_it_is_only_logged():
     reward = {"function": ["a.py:f", "b.py:f"], "weights": [1, 0], "judge": JUDGE}
     parts = parts_of(load_settings({"reward": reward}))

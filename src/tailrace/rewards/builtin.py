@@ -10,7 +10,7 @@ from numbers import Number
 from typing import Any
 
 from tailrace.errors import InputError
-from tailrace.rewards.code_runner import program_in, runner
+from tailrace.rewards.code_runner import runner
 from tailrace.rewards.compare import any_same
 from tailrace.rewards.extract import (
     answer_line,
@@ -23,6 +23,7 @@ from tailrace.rewards.extract import (
     stated_answer,
     without_prose,
 )
+from tailrace.rewards.fences import program_in
 from tailrace.rewards.notation import read
 from tailrace.rewards.thoughts import after_thoughts, never_left_thoughts
 from tailrace.usercode import testcases

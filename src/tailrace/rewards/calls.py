@@ -18,11 +18,17 @@ class Calls:
     """Any thread may submit. `on_stop` ends the calls under way. With `may_decline`, None is not worth a warning."""
 
     def __init__(
-        self, name: str, limit: Limit | None, on_stop: Callable[[], None], *, may_decline: bool = False
+        self,
+        name: str,
+        limit: Limit | None,
+        on_stop: Callable[[], None],
+        *,
+        may_decline: bool = False,
+        dispensable: bool = False,
     ) -> None:
         self._name, self._limit, self._on_stop = name, limit, on_stop
         self._lock = threading.Lock()  # it guards all that follows
-        self._failures: Failures[Future[Score]] = Failures(name)
+        self._failures: Failures[Future[Score]] = Failures(name, may_decline=may_decline, dispensable=dispensable)
         self._calls = 0  # that have no reply yet, those that wait for a place included
         self._undelivered: set[Future[Score]] = set()
         self._warned: set[str | None] = {None} if may_decline else set()

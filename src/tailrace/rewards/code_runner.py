@@ -4,19 +4,17 @@ import json
 import marshal
 import math
 import re
-import textwrap
 import time
 from typing import Any
 
+from tailrace.usercode.assertions import Assertions
 from tailrace.usercode.preamble import preamble
 from tailrace.usercode.sandbox import Programs, Sandbox, Session, Stopped
 from tailrace.usercode.sandbox.inside import calls
-from tailrace.usercode.testcases import Assertions, Calls, Streams, Tests
+from tailrace.usercode.testcases import Calls, Streams, Tests
 
 TOLERANCE = 1e-6
 
-_FENCE = re.compile(r"([ \t]*)(`{3,})[ \t]*([^`\s]*)[^`]*")
-_PYTHON = ("python", "python3", "py", "py3")
 _DECIMAL = re.compile(r"[-+]?[0-9]*\.[0-9]+(?:[eE][-+]?[0-9]+)?")
 
 
@@ -67,7 +65,8 @@ class Runner:
             function = _ask(session, ["find", tests.function], self._deadline(end), _room(""))
             for number, (arguments, accepted) in enumerate(tests.pairs, 1):
                 request = ["call", function, *calls.encode([arguments, {}], _not_data)]
-                result = _ask(session, request, self._deadline(end), _room(repr([arguments, accepted])))
+                room = _room(json.dumps([request, calls.encode(accepted, _not_data)]))
+                result = _ask(session, request, self._deadline(end), room)
                 if not any(_same_value(result, expected) for expected in accepted):
                     return f"wrong result in test {number}"
         return None
@@ -77,12 +76,12 @@ class Runner:
         if given and program.lstrip("\n")[:1] in " \t":  # the body of the function that the prompt began
             program, given = f"{given}\n{program}", ""
         with Session(self.sandbox, calls.__name__) as subject, Session(self.sandbox, calls.__name__) as tester:
-            tester_given = f"{preamble(tests.given + tests.source)}\n{tests.given}"
+            tester_given = f"{tests.imports}\n{tests.given}"
             tester.wait_until_ready()
             subject.wait_until_ready()
             deadline = self._deadline(end)
             subject.send(marshal.dumps(("program", preamble(given + program), given, program)), deadline)
-            tester.send(marshal.dumps(("tests", tester_given, tests.source, tests.names)), deadline)
+            tester.send(marshal.dumps(("tests", tester_given, tests.source, tests.code, tests.names)), deadline)
             while (message := tester.receive(deadline)).startswith(calls.REQUEST):
                 subject.send(message[1:], deadline)
                 tester.send(subject.receive(deadline), deadline)
@@ -95,27 +94,6 @@ class Runner:
 runner = Runner()
 
 
-def program_in(said: str) -> str:
-    """Return the last fenced block of Python, or else the last with no language. Text with no fence is the program."""
-    blocks: dict[str, str] = {}
-    opening: re.Match[str] | None = None
-    lines: list[str] = []
-    for line in [*said.split("\n"), None]:  # a stop string or the length limit may have taken the last fence
-        if opening is None:
-            opening, lines = _FENCE.fullmatch(line or ""), []
-        elif line is None or (line.strip().startswith(opening[2]) and not line.strip().strip("`")):
-            language = "python" if opening[3].lower() in _PYTHON else opening[3]
-            text = "\n".join(lines)
-            if text.strip():
-                blocks[language] = textwrap.dedent(text) if opening[1] else text
-            opening = None
-        else:
-            lines.append(line)
-    if not blocks:
-        return said.rstrip().removesuffix("```")  # the prompt may have opened the fence
-    return blocks.get("python") or blocks.get("", "")
-
-
 def _room(expected: str) -> int:
     """Return the size over which a result is wrong unread, since reading takes many times its size in memory."""
     return 8 * len(expected) + (1 << 20)
@@ -125,7 +103,7 @@ def _ask(session: Session, request: list[Any], deadline: float, most_bytes: int)
     """Return the result in the form of `calls.encode`, which is never decoded here."""
     session.send(json.dumps(request).encode(), deadline)
     try:
-        outcome, result, detail = json.loads(session.receive(deadline, most_bytes))
+        outcome, result, detail, *_ = json.loads(session.receive(deadline, most_bytes))
     except (ValueError, TypeError, RecursionError):
         raise Stopped("the program's reply cannot be read") from None
     if outcome != "return":
@@ -146,6 +124,8 @@ def _same_value(result: Any, expected: Any) -> bool:
             found = {str(pair[0]): pair[1] for pair in pairs if isinstance(pair, list) and len(pair) == 2}
             same_keys = len(pairs) == len(expected) and found.keys() == set(map(str, expected))
             return same_keys and all(_same_value(found[str(key)], due) for key, due in expected.items())
+        case {"int": digits}, int():
+            return bool(digits == hex(expected))
         case int() | float(), float():
             return result == expected or (abs(result) < 1e308 and _close(result, expected))
     return not isinstance(result, dict) and result == expected

@@ -12,24 +12,29 @@ Key = TypeVar("Key")
 
 
 class Failures(Generic[Key]):
-    """Errors are held back until the function has given one score, so that even the shortest run can be stopped."""
+    """Errors are held back until the function has given one score, so that even the shortest run can be stopped.
 
-    def __init__(self, name: str = "reward.function") -> None:
-        self._name = name
-        self._has_scored = False
+    With `may_decline`, None shows as well as a score does that it works. If it is `dispensable`, the run has rewards
+    without it, so only a long streak stops that.
+    """
+
+    def __init__(self, name: str = "reward.function", *, may_decline: bool = False, dispensable: bool = False) -> None:
+        self._name, self._may_decline = name, may_decline
+        self._holds = not dispensable
         self._held: list[tuple[Key, Reply]] = []
         self._streak = 0
 
     def record(self, key: Key, reply: Reply) -> list[tuple[Key, Reply]]:
         """Return the replies that may now be delivered, with their keys. Raises RunError if the function is broken."""
-        if reply.score.value is not None:
+        scored = reply.score.value is not None
+        if scored or (self._may_decline and not reply.score.problem):
             released, self._held = self._held, []
-            self._has_scored, self._streak = True, 0
+            self._holds, self._streak = False, 0 if scored else self._streak
             return [*released, (key, reply)]
         self._streak += reply.score.problem is not None
         if self._streak >= LONGEST_STREAK:
             raise RunError(f"{self._name} failed on {self._streak} answers in a row. {reply.reason}")
-        if self._has_scored or reply.score.problem != "error":
+        if not self._holds or reply.score.problem != "error":
             return [(key, reply)]
         self._held.append((key, reply))
         if len(self._held) >= ERRORS_AT_START:

@@ -4,6 +4,7 @@ import inspect
 import math
 import reprlib
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, SupportsFloat
 
 from tailrace.errors import InputError
@@ -32,14 +33,18 @@ class Reward:
         parameters = inspect.signature(self._function).parameters
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         self._kwargs = {name: value for name, value in kwargs.items() if takes_all or name in parameters or not several}
-        takes_group = any(name in parameters and name not in kwargs for name in ("completions", "completion_ids"))
+        unset = _without_value(self._function, kwargs)
+        takes_group = any(
+            name in unset and ("solution_str" not in parameters or parameters[name].default is not None)
+            for name in ("completions", "completion_ids")
+        )
         if taken := [name for name in (GROUP_ARGUMENTS if takes_group else _ARGUMENTS) if name in kwargs]:
             raise InputError(f"reward.kwargs cannot set {taken[0]}, which comes with each answer")
         if takes_group:  # what else it declares are columns, which only a row can show
             columns = [name for name, each in parameters.items() if each.kind is not each.VAR_KEYWORD]
             offered = [name for name in columns if name not in kwargs]
         else:
-            offered = [*_ARGUMENTS, *(name for name in _BY_NAME if name in parameters and name not in kwargs)]
+            offered = [*_ARGUMENTS, *(name for name in _BY_NAME if name in unset)]
         self._names = wanted_arguments(self._function, offered, self._kwargs)
         self._takes_all = takes_all
         self.signature = Signature(takes_group, list(self._kwargs))
@@ -62,6 +67,18 @@ class Reward:
         """Call a function in TRL's form."""
         wanted = {name: value for name, value in arguments.items() if self._takes_all or name in self._names}
         return self._function(**{**wanted, **self._kwargs})
+
+
+def _without_value(function: Callable[..., Any], kwargs: Mapping[str, Any]) -> list[str]:
+    """Return the parameters that the user has given no value: by a default other than None, `partial` or `kwargs`."""
+    bound = {*kwargs, *(function.keywords if isinstance(function, partial) else ())}
+    return [
+        name
+        for name, each in inspect.signature(function).parameters.items()
+        if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
+        and (each.default is each.empty or each.default is None)
+        and name not in bound
+    ]
 
 
 def to_score(result: Any) -> Score:

@@ -25,7 +25,8 @@ _CLOSED = "the scoring pool was closed"
 class ScoringPool:
     """Any thread may submit. What the function says is shown only after `scrub` has hidden its secrets.
 
-    `part` is the function's name, if the reward has other parts too.
+    `part` is the function's name, if the reward has other parts too. It is `dispensable` if some responses get a
+    reward without it.
     """
 
     def __init__(
@@ -38,6 +39,7 @@ class ScoringPool:
         scrub: Callable[[str], str] = str,
         limit: Limit | None = None,
         part: str = "",
+        dispensable: bool = False,
         sandbox: Sandbox | None = None,
     ) -> None:
         if processes < 1 or timeout_s <= 0:
@@ -47,7 +49,7 @@ class ScoringPool:
         policy = Policy(name, timeout_s, max_processes=processes, max_async_calls=ASYNC_CASES, rerun=True)
         loader = partial(load, function, dict(kwargs), timeout_s, bool(part), sandbox or Sandbox())
         self._pool = Pool(loader, policy, list[Reply], self._on_failure)
-        self._calls = Calls(name, limit, self._pool.close, may_decline=bool(part))
+        self._calls = Calls(name, limit, self._pool.close, may_decline=bool(part), dispensable=dispensable)
 
     def load(self) -> Signature:
         """Loads the function now, and not with the first case. Raises InputError if it cannot."""

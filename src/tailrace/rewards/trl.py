@@ -38,7 +38,10 @@ class GroupCall:
         for value, logged in zip(values, self._logged, strict=True):
             score = to_score(None if isinstance(value, Real) and math.isnan(value) else value)
             extras, notes = numbers_and_texts(logged)
-            scores.append(replace(score, extras=extras | score.extras, notes=notes | score.notes))
+            own = score.extras
+            if "acc" in extras and score.value is not None and "score" not in own:  # a bare number is its own `acc`
+                own = {"score": score.value}
+            scores.append(replace(score, extras=extras | own, notes=notes | score.notes))
         return scores
 
     def _log_extra(self, column: str, values: Iterable[Any]) -> None:

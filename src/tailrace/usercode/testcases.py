@@ -3,18 +3,15 @@
 Nothing here runs code. Tests that cannot be used raise ValueError, since they are the data's fault.
 """
 
-import ast
 import base64
-import builtins
 import json
 import pickletools
-import sys
-import warnings
 import zlib
 from collections.abc import Mapping
+from decimal import Decimal
 from typing import Any, NamedTuple
 
-from tailrace.usercode.preamble import importable
+from tailrace.usercode.assertions import Assertions, read_assertions
 from tailrace.usercode.sandbox.rules import FILE_BYTES
 
 _SOURCES = (
@@ -35,14 +32,6 @@ COLUMNS = (*_ASSERTIONS, *_PAIRS, "inputs", "outputs")
 """The columns that hold tests."""
 _COMPANIONS = (*_SETUP, "entry_point", "fn_name", "metadata")
 _REFUSAL = "the code scorer cannot use these tests"
-
-
-class Assertions(NamedTuple):
-    source: str
-    names: list[str]
-    """What the tests take from the program."""
-    given: str
-    """The code that the prompt showed, which both the program and the tests may use."""
 
 
 class Streams(NamedTuple):
@@ -111,7 +100,7 @@ def _read(truth: Any) -> Tests:
         raise ValueError("there are both assertions and pairs of input and output")
     if assertions:
         setup = [_code(_decoded(fields[key]), key) for key in _SETUP if key in fields]
-        return _assertions("\n".join(setup + assertions), fields.get("entry_point"), fields.get("prompt"))
+        return read_assertions("\n".join(setup + assertions), fields.get("entry_point"), fields.get("prompt"))
     if not cases:
         raise NoTests(f"there is no assertion, and no pair of input and output, in {truth!r:.80}")
     metadata = fields.get("metadata")
@@ -134,9 +123,14 @@ def _decoded(value: Any) -> Any:
     if not value.lstrip().startswith(("{", "[")):
         return value
     try:
-        return json.loads(value)
+        return _loads(value)
     except json.JSONDecodeError as error:
         raise ValueError(f"{value!r:.80} is not valid JSON: {error}") from None
+
+
+def _loads(text: str) -> Any:
+    """`int` alone refuses text of over 4,300 digits."""
+    return json.loads(text, parse_int=lambda digits: int(digits if len(digits) < 600 else Decimal(digits)))
 
 
 def _uncompressed(text: str) -> str:
@@ -166,7 +160,7 @@ def _stream(value: Any) -> str:
     lines = value if isinstance(value, list) else [value]
     if not all(isinstance(line, str | int | float) for line in lines):
         raise ValueError(f"without 'fn_name', inputs and outputs must be text, not {value!r:.80}")
-    text = "\n".join(map(str, lines))
+    text = "\n".join(str(Decimal(line) if type(line) is int else line) for line in lines)
     if len(text) >= FILE_BYTES:
         raise ValueError(f"an input or an output is over {FILE_BYTES >> 20} MiB")
     return text
@@ -181,8 +175,8 @@ def _calls(function: Any, cases: list[tuple[Any, Any]]) -> Calls:
     for given, due in cases:
         if isinstance(given, str):
             try:
-                arguments = [json.loads(line) for line in given.split("\n") if line.strip()]
-                pairs.append((arguments, [json.loads(due) if isinstance(due, str) else due]))
+                arguments = [_loads(line) for line in given.split("\n") if line.strip()]
+                pairs.append((arguments, [_loads(due) if isinstance(due, str) else due]))
             except json.JSONDecodeError:
                 raise ValueError(f"as text, each argument and result must be a line of JSON: {given!r:.80}") from None
         elif isinstance(given, list):
@@ -197,71 +191,3 @@ def _code(value: Any, key: str) -> str:
     if not all(isinstance(line, str) for line in lines):
         raise ValueError(f"{key!r} must be Python code or a list of it, not {value!r:.80}")
     return "\n".join(lines)
-
-
-def _assertions(source: str, entry_point: Any, prompt: Any) -> Assertions:
-    tree = _parsed(source)
-    nodes = list(ast.walk(tree))
-    if not any(isinstance(node, ast.Assert | ast.Raise) or "assert" in getattr(node, "attr", "") for node in nodes):
-        raise ValueError(f"there is no assertion in {source!r:.80}")
-    if any(isinstance(node, ast.ClassDef) and "TestCase" in ast.dump(node) for node in tree.body):
-        raise ValueError("unittest's classes are not supported: write assertions")
-    given = ""
-    if isinstance(prompt, str) and entry_point:
-        try:
-            given = prompt if _bound(_parsed(prompt)) else ""
-        except ValueError:
-            given = ""  # it is prose
-    used = [node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)]
-    names = [node.id for node in ast.walk(_parsed(str(entry_point or ""))) if isinstance(node, ast.Name)]
-    # Tests that are only defined would pass whatever the program does.
-    for node in tree.body:
-        if isinstance(node, ast.FunctionDef) and node.name not in used:
-            if node.name == "check" and node.args.args:
-                if not entry_point:
-                    raise ValueError("they define check(candidate), but no 'entry_point' names the function for it")
-                source += f"\ncheck({entry_point})"
-            elif node.name.startswith("test"):
-                if len(node.args.args) > len(node.args.defaults):
-                    raise ValueError(f"nothing calls {node.name}, which takes arguments")
-                source += f"\n{node.name}()"
-    bound = _bound(tree) | _bound(_parsed(given))
-    free = [name for name in dict.fromkeys(used) if name not in bound and name not in names]
-    # A program must not supply `set` or `math` to its tests. But in some of MBPP it is asked to define `sum`.
-    names += [name for name in free if not hasattr(builtins, name) and not _is_standard(name, nodes)]
-    if not names:
-        called = [node.func.id for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)]
-        names = sorted((name for name in called if name in free), key=lambda name: hasattr(builtins, name))[:1]
-    if not names:
-        raise ValueError(f"they use nothing of the program: {source!r:.80}")
-    return Assertions(source, names, given)
-
-
-def _is_standard(name: str, nodes: list[ast.AST]) -> bool:
-    """Whether the tests mean the standard library's, although they do not import it."""
-    if name in sys.stdlib_module_names:
-        return any(isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == name for node in nodes)
-    return name in importable()
-
-
-def _parsed(source: str) -> ast.Module:
-    try:
-        with warnings.catch_warnings(action="ignore"):  # data sets are full of invalid escapes
-            compile(source, "tests", "exec", dont_inherit=True)
-            return ast.parse(source)
-    except SyntaxError as error:
-        raise ValueError(f"line {error.lineno} is not Python ({error.msg}): {error.text or source!r:.80}") from None
-
-
-def _bound(tree: ast.Module) -> set[str]:
-    """Return the names that the code defines, in any scope."""
-    names = set()
-    for node in ast.walk(tree):
-        match node:
-            case ast.Name(id=name, ctx=ast.Store()) | ast.arg(arg=name) | ast.ExceptHandler(name=str(name)):
-                names.add(name)
-            case ast.FunctionDef(name=name) | ast.AsyncFunctionDef(name=name) | ast.ClassDef(name=name):
-                names.add(name)
-            case ast.alias(name=name, asname=alias):
-                names.add(alias or name.partition(".")[0])
-    return names

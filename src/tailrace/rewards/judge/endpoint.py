@@ -71,8 +71,10 @@ def address(settings: JudgeSettings) -> httpx2.URL:
 class Endpoint:
     """Use it from one event loop. It calls `on_wait` every second of a wait that the judge has caused."""
 
-    def __init__(self, settings: JudgeSettings, timeout_s: float, on_wait: Callable[[], None]) -> None:
-        self._settings, self._timeout_s, self._on_wait = settings, timeout_s, on_wait
+    def __init__(
+        self, settings: JudgeSettings, timeout_s: float, on_wait: Callable[[], None], scrub: Callable[[str], str]
+    ) -> None:
+        self._settings, self._timeout_s, self._on_wait, self._scrub = settings, timeout_s, on_wait, scrub
         self._url, self._key = address(settings), api_key(settings)
         self._name = f"reward.judge at {self._url.scheme}://{self._url.netloc.decode()}"
         self._client = httpx2.AsyncClient(
@@ -145,7 +147,7 @@ class Endpoint:
         except TimeoutError:
             raise _TryAgain("timeout", f"no reply within reward.timeout_s ({self._timeout_s:g} s)") from None
         except (httpx2.HTTPError, OSError) as error:
-            raise _TryAgain("error", self._without_key(f"{type(error).__name__}: {error}")) from None
+            raise _TryAgain("error", self._scrub(self._without_key(f"{type(error).__name__}: {error}"))) from None
         if not response.is_success:
             raise self._failure(response)
         try:
@@ -172,7 +174,7 @@ class Endpoint:
         return RunError(f"{self._name} refuses the call: {cause}")
 
     def _quoted(self, response: httpx2.Response) -> str:
-        return repr(self._without_key(response.text)[:300])
+        return repr(self._scrub(self._without_key(response.text))[:300])
 
     def _without_key(self, text: str) -> str:
         """A local server takes any key, and a short one would turn up in verdicts by chance."""

@@ -59,13 +59,18 @@ class Judge:
     """Any thread may submit. The futures raise RunError if the judge is down, or never gives a verdict."""
 
     def __init__(
-        self, reward: RewardSettings, limit: Limit | None = None, on_wait: Callable[[], None] = lambda: None
+        self,
+        reward: RewardSettings,
+        limit: Limit | None = None,
+        on_wait: Callable[[], None] = lambda: None,
+        scrub: Callable[[str], str] = str,
     ) -> None:
         self._rubric, self._max_score = reward.judge.rubric or "", reward.judge.max_score
-        self._endpoint = Endpoint(reward.judge, reward.timeout_s, on_wait)
+        self._endpoint = Endpoint(reward.judge, reward.timeout_s, on_wait, scrub)
+        self._scrub = scrub
         self._places = asyncio.Semaphore(reward.max_concurrent or CALLS_AT_ONCE)
         self._stopped = False
-        self._calls = Calls("reward.judge", limit, self._stop)
+        self._calls = Calls("reward.judge", limit, self._stop, dispensable=not reward.judge.weight)
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="judge", daemon=True)
         self._thread.start()
@@ -138,13 +143,16 @@ class Judge:
             replies.append(_reply(beaten / (len(group) - 1), f"(As number {order.index(key) + 1}.) {reason}"))
         return replies
 
-    async def _verdict(self, question: list[Message], read: Callable[[str], Verdict]) -> Verdict:
+    async def _verdict(
+        self, question: list[Message], read: Callable[[str], tuple[Verdict, str]]
+    ) -> tuple[Verdict, str]:
         for _ in range(ASKS):
             reply = await self._endpoint.ask(question)
             try:
-                return read(reply)
+                verdict, reason = read(reply)
+                return verdict, self._scrub(reason)
             except Unreadable as error:
-                failure = type(error)(f"{error}: {reply[-1000:]!r}")
+                failure = type(error)(f"{error}: {self._scrub(reply)[-1000:]!r}")
         raise failure
 
 

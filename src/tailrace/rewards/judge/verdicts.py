@@ -9,6 +9,7 @@ from typing import Any
 _NUMBER = r"-?[0-9]{1,9}(?:\.[0-9]+)?"
 _SCORE_LINE = re.compile(rf"(?i)(?:final )?(?:score|rating): *({_NUMBER})(?: */ *({_NUMBER}))?\.?")
 _THOUGHTS = re.compile(r"<think>.*</think>|\[THINK\].*\[/THINK\]", re.DOTALL)
+_ESCAPE = re.compile(r'(\\["\\/n]|\\u[0-9a-fA-F]{4})|\\')
 _MOST_OBJECTS = 200
 
 
@@ -27,7 +28,7 @@ def read_score(reply: str, max_score: float, judged: Collection[str]) -> tuple[f
     if verdict := _final_object(said, judged):
         score, reason = verdict.get("score"), _reason(verdict)
     elif line := _SCORE_LINE.fullmatch(last_line.strip()):
-        _check_own(line[0], judged)
+        _check_own_line(line[0], judged)
         if line[2] and float(line[2]) != max_score:
             raise Unreadable(f"it scores out of {line[2]}, and reward.judge.max_score is {max_score:g}")
         score, reason = line[1], before.strip()
@@ -70,10 +71,19 @@ def _final_object(said: str, judged: Collection[str]) -> dict[str, Any]:
     starts = [found.start() for found in re.finditer(r'\{\s*"', said)] if said.endswith("}") else []
     for start in starts[:1] + starts[1:][-_MOST_OBJECTS:]:
         with contextlib.suppress(json.JSONDecodeError, RecursionError):
-            verdict = json.loads(said[start:], strict=False, object_pairs_hook=_without_repeats)
+            verdict = _loads(said[start:])
             _check_own(said[start:], judged)
             return verdict
     return {}
+
+
+def _loads(text: str) -> dict[str, Any]:
+    """A judge that writes LaTeX seldom doubles its backslashes."""
+    decoder = json.JSONDecoder(strict=False, object_pairs_hook=_without_repeats)
+    try:
+        return dict(decoder.decode(text))
+    except json.JSONDecodeError:
+        return dict(decoder.decode(_ESCAPE.sub(lambda found: found[1] or "\\\\", text)))
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -84,11 +94,19 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _check_own(verdict: str, judged: Collection[str]) -> None:
-    def bare(text: str) -> str:
-        return re.sub(r"[\s*\\]", "", text).casefold()
-
-    if any(bare(verdict) in bare(text) for text in judged):
+    if any(_bare(verdict) in _bare(text) for text in judged):
         raise Copied("its verdict is a copy of one in the response")
+
+
+def _check_own_line(line: str, judged: Collection[str]) -> None:
+    """`Score: 9` is no copy of `score: 95` or of `score: 9.5`."""
+    spaced = r"[\s*\\]*".join(map(re.escape, _bare(line).removesuffix(".")))
+    if any(re.search(rf"{spaced}(?![0-9]|\.0*[1-9])", text.casefold()) for text in judged):
+        raise Copied("its verdict is a copy of one in the response")
+
+
+def _bare(text: str) -> str:
+    return re.sub(r"[\s*\\]", "", text).casefold()
 
 
 def _reason(verdict: dict[str, Any]) -> str:

@@ -1,5 +1,6 @@
 """What each kind of scorer is shown of a group."""
 
+from itertools import dropwhile
 from typing import Any
 
 from tailrace.config.settings import Settings
@@ -29,8 +30,10 @@ def for_group_function(group: Group, indexes: list[int], settings: Settings) -> 
     completions: list[str | list[Message]] = [_completion(response) for response in responses]
     if prompt.plain and not settings.multi_turn:
         prompts, completions = [prompt.text for _ in responses], [response.text for response in responses]
-    paths = [group.path(turns[index][-1])[1:] for index in indexes]
-    ids = [[token for segment in path for token in group.segments[segment].tokens.tolist()] for path in paths]
+    paths = [[group.segments[segment] for segment in group.path(turns[index][-1])] for index in indexes]
+    # What comes before the first turn is prompt, also where first observations differ and the root lacks some of it.
+    written = [dropwhile(lambda segment: segment.response is None, path) for path in paths]
+    ids = [[token for segment in path for token in segment.tokens.tolist()] for path in written]
     columns = {
         "data_source": prompt.data_source,
         "extra_info": prompt.extra_info,

@@ -52,16 +52,19 @@ class Scoring:
         self._settings, self._by_group, self._on_progress = settings, by_group, on_progress
         self._parts = parts_of(settings)
         self._ranks = reward.judge.mode == "rank" and not validating
-        self._judge = Judge(reward, limit, on_progress) if any(part.kind == "judge" for part in self._parts) else None
+        without_secrets, alone = partial(scrub, settings=settings), stands_alone(self._parts)
+        judged = any(part.kind == "judge" for part in self._parts)
+        self._judge = Judge(reward, limit, on_progress, without_secrets) if judged else None
         self._pools = {
             part.name: ScoringPool(
                 part.function,
                 reward.kwargs,
                 processes=reward.workers,
                 timeout_s=reward.timeout_s,
-                scrub=partial(scrub, settings=settings),
+                scrub=without_secrets,
                 limit=limit,
-                part="" if stands_alone(self._parts) else part.name,
+                part="" if alone else part.name,
+                dispensable=not alone and (not part.weight or part.sources is not None),
                 sandbox=sandbox_of(settings),
             )
             for part in self._parts

@@ -15,10 +15,12 @@ import sys
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from types import CodeType
     from typing import Any
 
 # The first byte of a message from the tests.
 REQUEST, PASSED, FAILED, BROKEN = b"?", b"+", b"-", b"!"
+CHECKED = "__checked__"  # the function that the tests call before each assertion
 
 _COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _COMPARISONS = ("startswith", "endswith", "issubset", "issuperset", "isdisjoint")  # which are told what is expected
@@ -38,6 +40,8 @@ def main(send: Callable[[bytes], None], receive: Callable[[], bytes]) -> None:
 
 def encode(value: Any, refer: Callable[[Any], int]) -> Any:
     """Return what JSON can hold. `refer` gives a number to an object that is not data."""
+    if isinstance(value, int) and value.bit_length() > 2000:  # Python limits the decimal digits that it converts
+        return {"int": hex(value)}
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, list):
@@ -46,8 +50,8 @@ def encode(value: Any, refer: Callable[[Any], int]) -> Any:
         return {"dict": [[encode(key, refer), encode(item, refer)] for key, item in value.items()]}
     if isinstance(value, bytes | bytearray):
         return {"bytes" if isinstance(value, bytes) else "bytearray": value.hex()}
-    if isinstance(value, range):
-        return {"range": [value.start, value.stop, value.step]}
+    if isinstance(value, range | slice):
+        return {type(value).__name__: encode([value.start, value.stop, value.step], refer)}
     for name, kind in _COLLECTIONS.items():
         if isinstance(value, kind):
             return {name: [encode(item, refer) for item in value]}
@@ -69,13 +73,15 @@ def decode(data: Any, referent: Callable[[int], Any]) -> Any:
     ((name, content),) = data.items()
     if name == "object":
         return referent(int(content))
+    if name == "int":
+        return int(content, 16)
     if name in _NUMBERS:
         return getattr(__import__(_NUMBERS[name]), name)(str(content))
     if name in ("bytes", "bytearray"):
         return getattr(builtins, name).fromhex(content)
     items = decode(content, referent)
-    if name == "range":
-        return range(*items)
+    if name in ("range", "slice"):
+        return getattr(builtins, name)(*items)
     if name == "deque":
         return __import__("collections").deque(items)
     return dict(items) if name == "dict" else _COLLECTIONS[name](items)
@@ -116,6 +122,9 @@ def _serve(send: Callable[[bytes], None], receive: Callable[[], bytes], *sources
         "next": lambda iterator: [item for _, item in zip(range(1), iterator, strict=False)],
         **{function.__name__: function for function in (getattr, setattr, iter, len, bool, str)},
         "getitem": lambda target, key: target[key],
+        "isinstance": lambda value, kind: kind in type(value).__mro__,
+        "issubclass": lambda kind, base: base in kind.__mro__,
+        "error": _as_error,
     }
     while True:
         operation, *arguments = decode(json.loads(receive()), objects.__getitem__)
@@ -123,10 +132,29 @@ def _serve(send: Callable[[bytes], None], receive: Callable[[], bytes], *sources
             result = operations[operation](*arguments)
             changed = arguments[1] if operation == "call" and result is None else []
             reply = ["return", encode(result, refer), encode(changed, refer)]
+            if type(result).__module__ == "program":  # it may cross as a copy, as a named tuple does
+                reply.append(encode(type(result), refer))
         except Exception as error:
             kind = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
             reply = ["raise", kind.__name__, str(error)[:200]]
+            if kind is not type(error):
+                reply += encode([type(error), error], refer)
         send(json.dumps(reply).encode())
+
+
+def _as_error(kind: Any) -> list[Any]:
+    """Return the name and the bases of an exception class that is not built in, and nothing for anything else."""
+    if not (isinstance(kind, type) and issubclass(kind, Exception)) or kind.__module__ == "builtins":
+        return []
+    bases = [base for base in kind.__bases__ if issubclass(base, Exception)]
+    return [kind.__name__, *(base.__name__ if base.__module__ == "builtins" else base for base in bases)]
+
+
+def _built_in_error(name: str) -> Any:
+    """StopIteration would quietly end a loop of the tests."""
+    kind = getattr(builtins, name)
+    usable = issubclass(kind, Exception) and not issubclass(kind, StopIteration | UnicodeError)
+    return kind if usable else RuntimeError
 
 
 class _Tests:
@@ -134,9 +162,14 @@ class _Tests:
         self._send, self._receive = send, receive
         self._remotes: dict[int, Remote] = {}
         self._program_raised: BaseException | None = None
-        self._used_program = False
+        self._used_program = self._checked = False
+        self._errors: dict[Remote, Any] = {}
+        self._copies: dict[int, tuple[Any, Remote]] = {}  # each result that is a copy, by its id, with its class
+        # What the tests ask for by name, with its attributes and instances, as opposed to what a function returned.
+        self._named: set[Remote] = set()
+        self._classes: set[Remote] = set()
 
-    def run(self, given: str, source: str, names: list[str]) -> bytes:
+    def run(self, given: str, source: str, code: CodeType, names: list[str]) -> bytes:
         module = sys.modules["__main__"] = type(sys)("__main__")
         try:
             exec(given, vars(module))
@@ -145,36 +178,65 @@ class _Tests:
         if "random" in source:
             __import__("random").seed(0)
         try:
-            found = {name: self.ask("find", name) for name in names}
-            self._used_program = not all(isinstance(value, Remote) for value in found.values())
-            vars(module).update(found)
-            exec(compile(source, "tests.py", "exec", dont_inherit=True), vars(module))
+            found = {name: self._find(name) for name in names}
+            self._used_program = not all(isinstance(value, Remote | type) for value in found.values())
+            vars(module).update(found | {CHECKED: lambda: setattr(self, "_checked", True)})
+            exec(code, vars(module))
         except BaseException as error:
             # Before the first call, all that the program can have caused is a name of the wrong kind.
             in_setup = not self._used_program and not isinstance(error, AssertionError | TypeError | AttributeError)
             broken = (in_setup or isinstance(error, ModuleNotFoundError)) and error is not self._program_raised
             return (BROKEN if broken else FAILED) + _described(error, source)
-        return PASSED if self._used_program else BROKEN + b"they never call the program"
+        if not self._used_program:
+            return BROKEN + b"they never call the program"
+        return PASSED if self._checked else FAILED + b"no assertion ran"
 
     def ask(self, operation: str, *arguments: Any) -> Any:
-        self._send(REQUEST + json.dumps(encode([operation, *arguments], self._number)).encode())
+        target = arguments[0] if isinstance(arguments[0], Remote) else None
+        request = encode([operation, *arguments], lambda value: self._number(value, target))
+        self._send(REQUEST + json.dumps(request).encode())
         self._used_program = True
         try:
             outcome, *contents = json.loads(self._receive())
-            result, more = decode(contents, self._remote)
+            result, more, *own = decode(contents, self._remote)
             if outcome == "raise":
-                kind = getattr(builtins, result)
-                # StopIteration would quietly end a loop of the tests.
-                usable = issubclass(kind, Exception) and not issubclass(kind, StopIteration | UnicodeError)
-                self._program_raised = (kind if usable else RuntimeError)(str(more))
+                self._program_raised = (self._error(own[0]) if own else _built_in_error(result))(str(more))
+                vars(self._program_raised).update({"_remote": own[1]} if own else {})
             elif operation == "call" and result is None:
                 _change_in_place(arguments[1], more)
+            elif own and not isinstance(result, Remote):
+                self._copies[id(result)] = (result, own[0])
         except Exception:
             self._stop(FAILED + b"the program's reply cannot be read")
         if outcome == "raise":
-            assert self._program_raised
+            assert self._program_raised is not None
             raise self._program_raised
+        if isinstance(result, Remote) and target in (self._named if operation == "getattr" else self._classes):
+            self._named.add(result)
         return result
+
+    def is_instance(self, value: Any, kind: Remote) -> bool:
+        if isinstance(value, Remote):
+            return self.ask("isinstance", value, kind) is True
+        return id(value) in self._copies and self.ask("issubclass", self._copies[id(value)][1], kind) is True
+
+    def _find(self, name: str) -> Any:
+        found = self.ask("find", name)
+        if not isinstance(found, Remote):
+            return found
+        self._named.add(found)
+        if not name[0].isupper():
+            return found
+        self._classes.add(found)
+        return self._error(found) or found
+
+    def _error(self, kind: Remote) -> Any:
+        """Return the class that stands here for one of the program's exceptions, or None if `kind` is not one."""
+        if kind not in self._errors and (described := self.ask("error", kind)):
+            name, *bases = described
+            bases = [_built_in_error(base) if isinstance(base, str) else self._error(base) for base in bases]
+            self._errors[kind] = type(name, (*bases, _ProgramsError), {})
+        return self._errors.get(kind)
 
     def _stop(self, verdict: bytes) -> None:
         """End at once, since the tests might catch an exception."""
@@ -184,17 +246,31 @@ class _Tests:
     def _remote(self, number: int) -> Remote:
         return self._remotes.setdefault(number, Remote(self, number))
 
-    def _number(self, value: Any) -> int:
+    def _number(self, value: Any, target: Remote | None) -> int:
+        """It is the program's fault if a function returned an object where the tests expected data with methods."""
         if not isinstance(value, Remote):
-            self._stop(BROKEN + f"they pass the program a {type(value).__name__}, and only data can be passed".encode())
+            kind = value if isinstance(value, type) else type(value)
+            verdict = BROKEN if target in self._named and not issubclass(kind, _ProgramsError) else FAILED
+            self._stop(
+                verdict + f"they pass the program a {type(value).__name__}, and only data can be passed".encode()
+            )
         return vars(value)["_number"]
+
+
+class _ProgramsError:
+    """An exception of the program's own class, whose attributes stay with the program."""
+
+    def __getattr__(self, name: str) -> Any:
+        if "_remote" not in vars(self):
+            raise AttributeError(name)
+        return getattr(vars(self)["_remote"], name)
 
 
 class Remote:
     """An object of the program's. It has no comparisons and no arithmetic."""
 
     def __init__(self, tests: _Tests, number: int) -> None:
-        vars(self).update(_ask=tests.ask, _number=number)
+        vars(self).update(_ask=tests.ask, _is_instance=tests.is_instance, _number=number)
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
         return self._ask("call", self, arguments, keywords)
@@ -206,6 +282,12 @@ class Remote:
 
     def __setattr__(self, name: str, value: Any) -> None:
         self._ask("setattr", self, name, value)
+
+    def __instancecheck__(self, value: Any) -> bool:
+        return self._is_instance(value, self)
+
+    def __subclasscheck__(self, kind: Any) -> bool:
+        return isinstance(kind, Remote) and self._ask("issubclass", kind, self) is True
 
     def __getitem__(self, key: Any) -> Any:
         return self._ask("getitem", self, key)
