@@ -8,7 +8,7 @@ from pathlib import Path
 from PIL import Image, ImageColor
 
 SHAPES = runpy.run_path(str(Path(__file__).parents[1] / "recipes/shapes.py"))
-MIDDLES = {"first": (128, 128), "second": (384, 128), "third": (128, 384), "fourth": (384, 384)}
+MIDDLES = {"1?": (128, 128), "2?": (384, 128), "3?": (128, 384), "4?": (384, 384)}
 
 
 def test_the_answers_are_in_the_pictures_and_chance_is_a_quarter(tmp_path):
@@ -18,7 +18,7 @@ def test_the_answers_are_in_the_pictures_and_chance_is_a_quarter(tmp_path):
         for name in ("train", "held-out", "blanked")
     )
     for row in held_out:
-        middle = MIDDLES[row["prompt"].split()[-2]]
+        middle = MIDDLES[row["prompt"].split()[-1]]
         with Image.open(tmp_path / row["image"]) as picture:
             assert picture.getpixel(middle) == ImageColor.getrgb(row["answer"])
     for rows in (train, blanked):

@@ -1,5 +1,7 @@
 """The code for a GPU. Where there is none, Triton interprets its kernel, and the two calls into CUDA have stand-ins."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -62,7 +64,8 @@ def recordings(triton_device, monkeypatch):
     from tailrace.kernels import paged
 
     def record(_, compute):
-        with Tape() as tape:
+        # As under a real capture, transformers must know not to look at the positions.
+        with Tape() as tape, patch("torch.cuda.is_current_stream_capturing", return_value=True):
             compute()
         tapes.append(tape)
         return tape.replay

@@ -49,7 +49,7 @@ def test_an_environment_writes_after_the_image_and_cannot_add_one(tokenizer, cha
     engine, events = ScriptedEngine(), SimpleQueue()
     engine.script = [tiny.WORDS.index("yes"), tiny.EOS]
     source = EnvironmentSource(Request([], 40, stop_tokens={tiny.EOS}), 2, chat, settings)
-    driver = Driver(engine, source, events.put, lockstep=True)
+    driver = Driver(engine, source, events.put, lockstep=True, encode=lambda _: "its features")
     driver.add(0, Prompt(0, tokenizer.convert_tokens_to_ids(SEEN), messages=MESSAGES, images=[IMAGE]), "seed")
     finished = []
     try:
@@ -63,6 +63,7 @@ def test_an_environment_writes_after_the_image_and_cannot_add_one(tokenizer, cha
     assert words(tokenizer, group.segments[0].tokens.tolist()) == [*SEEN, "red"]
     assert words(tokenizer, engine.requests[-1].tokens) == [*SEEN, "red", "yes", "</s>", "blue"]
     assert group.prompt.images == [IMAGE]
+    assert {group.media, *(request.media for request in engine.requests)} == {"its features"}
 
 
 def test_tools_are_described_before_the_image(tokenizer, chat):

@@ -17,6 +17,7 @@ from tailrace.run.fleet.monitor import WorkerMonitor
 from tailrace.run.fleet.placement import Placement
 from tailrace.run.fleet.pools import WorkerId
 from tailrace.run.model_stamp import ModelStamp
+from tailrace.rundir import identity
 
 CODE = """
 import os, pathlib, subprocess
@@ -124,8 +125,9 @@ def test_other_files_and_equal_copies_are_no_change(model):
 
 
 def test_a_large_file_that_is_written_between_its_samples_counts_as_changed(model, monkeypatch):
-    monkeypatch.setattr(model_stamp, "_SAMPLES", 2)
-    monkeypatch.setattr(model_stamp, "_SAMPLE_BYTES", 16)
+    for module in (model_stamp, identity):
+        monkeypatch.setattr(module, "SAMPLES", 2)
+        monkeypatch.setattr(module, "SAMPLE_BYTES", 16)
     weights = model / "model.safetensors"
     stamp = dataclasses.replace(ModelStamp.of("model.path", model), taken_ns=weights.stat().st_mtime_ns)
     os.utime(weights, (0, 0))  # as a node's own copy, made before the run

@@ -54,7 +54,7 @@ def test_two_trainers_give_the_update_of_one_and_their_checkpoint_loads_on_one(r
     saved = {
         name: load_file(run.dir / f"checkpoints/step-000001/{name}.safetensors") for name in ("weights", "optimizer")
     }
-    trainer = make_trainer(load_settings(*words).model.path)
+    trainer = make_trainer(run.model)
     trainer.policy.load(run.dir / "checkpoints/step-000001")
     expected = saved["weights"] | saved["optimizer"]
     assert {

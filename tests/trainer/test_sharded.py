@@ -118,6 +118,9 @@ def test_two_shards_give_the_unsharded_update_and_their_checkpoint_loads_on_one(
         assert metrics == [pytest.approx(each, abs=1e-5, rel=1e-5) for each in expected]
 
     state, wanted = state_in(tmp_path / "checkpoint", folder, words), whole.policy.optimizer.state()
+    for name in whole.policy.optimizer.masters:
+        # A bias of the keys can have no effect. Its gradient is then only rounding, which AdamW magnifies.
+        state[name] = state[name].where(wanted[f"{name}/exp_avg_sq"] > 1e-17, wanted[name])
     torch.testing.assert_close(state, wanted, atol=1e-5, rtol=0)
     # AdamW's first moment is a sum of the clipped gradients, so this is the stricter test.
     moments = [name for name in wanted if name.endswith("/exp_avg")]
@@ -195,5 +198,5 @@ def start_again_and_count(trainer, folder):
 
 def test_no_shard_ever_holds_more_than_one_layer_whole(two, tiny_model):
     model = tiny.ours(folder := tiny_model("mistral", num_hidden_layers=6))
-    layer, total = (sum(each.numel() for each in part.parameters()) for part in (model.model.layers[0], model))
+    layer, total = (sum(each.numel() for each in part.parameters()) for part in (model.layers[0], model.network))
     assert two(start_again_and_count, folder, [], torch.float32) == [(layer, total // 2, total // 2)] * 2

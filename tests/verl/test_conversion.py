@@ -245,7 +245,7 @@ def test_a_launch_gives_these_settings(launch):
         ("trainer.critic_warmup=5", "trainer.critic_warmup", "value head"),
         ("M.path=a critic.model.path=b", "critic.model.path", "another model"),
         (GRPO + OVERLONG + "+O.len=9 algorithm.filter_groups.enable=True", "algorithm.filter_groups.metric", "acc"),
-        ("reward_model.enable=True reward_model.model.path=rm", "reward_model.enable", "reward.function"),
+        ("reward_model.enable=True reward_model.model.path=rm", "reward_model.enable", "reward.model"),
         ("R.multi_turn.enable=True R.multi_turn.tool_config_path=t.yaml", "R.multi_turn.tool_config_path", "tools.md"),
         ("+M.override_config.rope_theta=5", "M.override_config.rope_theta", "config.json"),
         (TEACHER + "D.use_policy_gradient=True", "D.use_policy_gradient", "k1"),

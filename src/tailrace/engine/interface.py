@@ -77,7 +77,7 @@ def sample_next(progresses: list[Progress], logits: Tensor, experts: Tensor | No
     if logprobs.isnan().any():
         raise Diverged(f"the weights of version {version} give NaN logits")
     if experts is not None:
-        for progress, own in zip(progresses, experts.to("cpu", torch.int16), strict=True):
+        for progress, own in zip(progresses, experts.to(torch.int16).cpu(), strict=True):
             progress.completion.experts.append(own)
     drawn = zip(progresses, tokens.tolist(), logprobs.tolist(), strict=True)
     return [progress.append(token, logprob, version) for progress, token, logprob in drawn]

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from tailrace.device import CPU
 from tailrace.group import Media, Segment
 from tailrace.model import anatomy, vision
 from tailrace.model.adapter import Fit, Model
@@ -26,7 +27,7 @@ from tailrace.model.plain import Continuation
 
 TOLERANCE = 2e-3  # of the largest value. Rounding gives less than a tenth of this, and a lost feature ten times more.
 
-_CPU = torch.device("cpu")
+_CPU = torch.device(CPU.name)
 _FOREST = [(13, None), (6, 0), (9, 0), (5, 1), (3, 1), (4, None), (3, 5)]  # lengths and parents
 _LEAVES = {3: [0, 1, 3], 4: [0, 1, 4], 2: [0, 2], 6: [5, 6]}
 _DECODED = 3

@@ -23,7 +23,7 @@ _WITHHELD = {
         async_scheduling tensor_parallel_size pipeline_parallel_size data_parallel_size distributed_executor_backend
         stream_interval speculative_config kv_transfer_config kv_offloading_size generation_config skip_tokenizer_init
         worker_extension_cls load_format enable_lora enable_sleep_mode enable_chunked_prefill max_num_seqs
-        max_model_len gpu_memory_utilization swap_space
+        max_model_len gpu_memory_utilization swap_space language_model_only
     """,
     "vLLM gets tokens from Tailrace, with no server, parser or image processor in between": """
         enable_auto_tool_choice tool_call_parser reasoning_parser chat_template disable_log_requests
