@@ -12,7 +12,6 @@ from typer.testing import CliRunner
 
 import tailrace
 from tailrace.cli import app
-from tailrace.config import load_settings
 from tailrace.errors import InputError
 from tailrace.run.workers.replicas import checksum, sync_state
 from tailrace.rundir.control import Control
