@@ -220,8 +220,8 @@ def test_a_pair_is_never_trained_without_the_prompt_that_it_was_meant_to_have(op
     pair = {"chosen": "It is 18", "rejected": "It is 19"}
     with pytest.raises(InputError, match=r"no column 'questoin', which data\.prompt_key names"):
         opened([pair | {"question": "9+9?"}], pairs=True, prompt_key="questoin")
-    rows, _ = opened([pair | {"prompt": text} for text in ("9+9?", "", "2*9?")], pairs=True)
-    assert [rows.get(row) is None for row in range(3)] == [False, True, False]
+    rows, _ = opened([pair | {"prompt": text} for text in ("9+9?", "", "2*9?", "6*3?")] + [pair], pairs=True)
+    assert [rows.get(row) is None for row in range(5)] == [False, True, False, False, True]
 
 
 @pytest.mark.parametrize("cell", ["logo.png", "docker://python:3", {"id": 3}, None])

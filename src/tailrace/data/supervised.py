@@ -69,7 +69,7 @@ class SupervisedLayout(Layout, frozen=True):
                 "same: leave such rows out"
             )
         images = self._pop_images(row, columns, folder)
-        parsed = self._pair(row, images) if self.pairs else self._demonstration(row, images)
+        parsed = self._pair(row, images, columns) if self.pairs else self._demonstration(row, images)
         system = as_text(row.get("system"))  # as ShareGPT's layout has it
         if isinstance(system, str) and parsed.messages and parsed.messages[0]["role"] != "system" and not parsed.raw:
             parsed.messages = [{"role": "system", "content": pack(system)}, *parsed.messages]
@@ -134,7 +134,7 @@ class SupervisedLayout(Layout, frozen=True):
         last = max((place for place, message in enumerate(messages) if place and is_trained(message)), default=None)
         return _Parsed(messages[:last], images, [[messages[last]]], whole=True) if last else _Parsed()
 
-    def _pair(self, row: Row, images: list[Reference] | None) -> _Parsed:
+    def _pair(self, row: Row, images: list[Reference] | None, columns: list[str]) -> _Parsed:
         sides = {key: row.get(key) for key in (CHOSEN, REJECTED)}
         if any(map(_is_empty, sides.values())):
             return _Parsed()
@@ -160,7 +160,7 @@ class SupervisedLayout(Layout, frozen=True):
             return _Parsed(messages, images, _if_trained([chosen, rejected]), as_text=texts)
         if conversational or images:
             raise ValueError(f"no prompt in {self.prompt_keys[0]!r} (data.prompt_key), nor at the start of {CHOSEN!r}")
-        if any(key in row for key in self.prompt_keys):  # The prompt is blank, and is not part of the two texts.
+        if set(self._respelt(columns)).intersection(self.prompt_keys):  # Other rows have a prompt, and this lacks it.
             return _Parsed()
         return _texts_that_share_their_start(text_of(chosen[0]), text_of(rejected[0]))
 
