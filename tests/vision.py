@@ -17,23 +17,11 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PROCESSOR_MAPPING, AutoConfig, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 from tailrace.model.processor import without_video
-from tests.tiny import EOS, WORDS
+from tests.tiny import EOS, SHAPE, WORDS
 
 FAMILIES = ("idefics3", "qwen3_vl", "qwen3_5", "gemma3")
 FIRST = len(WORDS)  # the id of the first token for images
-TEXT = {
-    "vocab_size": 64,
-    "hidden_size": 32,
-    "intermediate_size": 48,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 16,
-    "initializer_range": 0.15,
-    "bos_token_id": 1,
-    "eos_token_id": EOS,
-    "pad_token_id": EOS,
-}
+TEXT = SHAPE | {"head_dim": 16}
 SIGLIP = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 4}
 NORMALISED = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 

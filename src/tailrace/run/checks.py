@@ -61,7 +61,7 @@ def check_input(settings: Settings, start: Start | None = None, *, training: boo
         val_prompts = tuple(choose_validation_prompts(settings, sets[-1]))
         fingerprints["data.val"] = sets[-1].fingerprint
     if has_images := any(prompts.has_images for prompts in sets):
-        check_images(settings, [folder, *teachers], training=training)
+        check_images(settings, [(folder, fit), *fetched.values()], training=training)
     elif training and settings.model.train_vision:
         raise InputError("model.train_vision has no effect, since the data has no images")
     sources = {source for prompts in sets for source in prompts.sources}

@@ -61,8 +61,8 @@ def check_policy(settings: Settings, folder: Path, fit: Fit, *, training: bool) 
             raise InputError(f"algorithm.{name} cannot be used with model.path, because {fit.no_routing}")
 
 
-def check_images(settings: Settings, folders: list[Path], *, training: bool) -> None:
-    """The data has images. `folders` are the model's and then its teachers'."""
+def check_images(settings: Settings, models: list[tuple[Path, Fit]], *, training: bool) -> None:
+    """The data has images. `models` has the folder and the fit of the model, and then of its teachers."""
     if settings.rollout.engine == "vllm":
         raise InputError("the data has images, which rollout.engine=vllm is not given: use rollout.engine=builtin")
     if training and settings.train.shards > 1 and not settings.reuses_image_features:
@@ -71,7 +71,7 @@ def check_images(settings: Settings, folders: list[Path], *, training: bool) -> 
             "does not do with model.train_vision, distill.response_key, algorithm=sft or algorithm=dpo"
         )
     prompts: list[list[int]] = []
-    for folder, name in zip(folders, [settings.model.path, *settings.distill.teachers], strict=True):
+    for (folder, fit), name in zip(models, [settings.model.path, *settings.distill.teachers], strict=True):
         key = "distill.teacher" if prompts else "model.path"
         config = read_config(folder)
         if not anatomy.is_multimodal(config):
@@ -83,7 +83,7 @@ def check_images(settings: Settings, folders: list[Path], *, training: bool) -> 
             raise InputError(f"{key}={name} and model.path give an image different tokens")
         with _refusing(f"{key}: {name} ({config.model_type}) cannot be given images"):
             with_image = choose_tier(config, image=processor.model_inputs(tokens, images))
-            if with_image.tier is not choose_tier(config).tier:
+            if with_image.tier is not fit.tier:
                 raise Unsupported(with_image.reason)
 
 
