@@ -4,13 +4,11 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 
 import pytest
 
 from tailrace.report.server import ReportServer
 from tailrace.report.summary import open_runs, summarise
-from tailrace.rundir.control import ScaleReply, Snapshot
 from tailrace.rundir.directory import RunDirectory
 from tests.report import logs
 
@@ -52,14 +50,6 @@ def test_a_torn_line_is_left_out_and_a_damaged_one_is_named(folder, report, capl
 def test_a_later_format_is_refused(folder, report, words):
     (folder / "run.json").write_text('{"format": 2}')
     assert "upgrade Tailrace" in report(folder, *words).stderr
-
-
-def test_a_status_that_was_left_behind_shows_a_kill_and_a_broken_one_nothing(folder):
-    run = RunDirectory(folder)
-    run.control.show(Snapshot(2, 9, 2, "step 3", {}, [], ScaleReply(), written_at=time.time() - 60))
-    assert summarise("one", run).status == "killed or suspended while waiting for step 3"
-    (folder / "status.json").write_text("")
-    assert summarise("one", run).status == "not running"
 
 
 def test_a_setting_of_a_later_release_costs_only_the_diagnosis(folder):

@@ -8,20 +8,9 @@ from hypothesis import strategies as st
 
 from tailrace.observe.timeline import Change
 from tailrace.report import lanes as lanes_module
-from tailrace.report.curves import MOST_POINTS, curves
 from tailrace.report.lanes import lanes
 from tailrace.report.responses import some_sheets
 from tests.report import logs
-
-
-def test_a_long_curve_keeps_its_means_its_peaks_and_its_end():
-    lines = [{"step": n, "time_s": n / 2, "a": n, "a/max": int(n == 5003), "rare": None} for n in range(1, 10_001)]
-    lines[6]["rare"] = 0.5
-    found = curves(lines)
-    assert len(found["a"].step) == MOST_POINTS
-    assert (found["a"].value[:2], found["a"].step[-1], found["a"].time_s[-1]) == ([5.5, 15.5], 10_000, 5000)
-    assert sum(found["a/max"].value) == 1
-    assert (found["rare"].step, found["rare"].value) == ([7], [0.5])
 
 
 def test_a_post_is_dead_until_its_replacement_works_and_empty_once_it_has_ended():

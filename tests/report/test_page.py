@@ -74,7 +74,7 @@ def test_a_real_run_is_followed_through_a_death_and_then_reported(run, page, sho
             page.get_by_text("was killed by SIGKILL").wait_for()
             pace.unlink()
             output = run.end(process, 0)
-            page.get_by_text("not running").wait_for()
+            page.get_by_text("finished", exact=True).wait_for()
             page.select_option("#sheet", "val-000016")
             page.get_by_text("val row 3").wait_for()
         finally:

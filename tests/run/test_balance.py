@@ -18,6 +18,11 @@ def test_the_devices_are_shared_as_the_work_is(words, now, work, best):
     assert balanced(*now, work, load_settings(*words)) == best
 
 
+def test_no_other_split_is_advised_while_both_sides_wait_for_a_reward():
+    balance, lap = Balance(load_settings()), {"step_time_s": 2.0, "idle/trainer": 0.95, "idle/rollout": 0.7}
+    assert not any(balance.advice(lap, 4, 4) for _ in range(30))
+
+
 def test_advice_comes_once_and_only_when_it_is_worth_following():
     def said(steps, trainer_idle, *counts):
         lap = {"step_time_s": 2.0, "idle/trainer": trainer_idle, "idle/rollout": 0.0}

@@ -6,7 +6,8 @@ import pytest
 
 import tailrace
 from tailrace.report.html import write_report
-from tailrace.report.summary import open_runs
+from tailrace.report.summary import open_runs, summarise
+from tailrace.rundir.directory import RunDirectory
 
 KEY = "sk-Zq81xw7Lm20vTT93"
 JUDGE = """
@@ -25,6 +26,10 @@ def test_a_key_is_only_in_the_private_settings_and_a_resume_gets_it(run, capfd):
     (down := run.folder / "down").touch()
     with pytest.raises(tailrace.RunError, match="401 for") as failure:
         tailrace.train(run.dir / "config.yaml", "train.steps=2")
+    summary = summarise("run", RunDirectory(run.dir))
+    assert summary.status.startswith("failed at step 1 of 2: ")
+    assert summary.findings[0].text == f"The run failed: {failure.value}"
+    assert KEY not in (run.dir / "run.json").read_text()
     down.unlink()
     lines = tailrace.train(run.dir / "config.yaml", "train.steps=2", "algorithm=rloo")
     assert (lines[-1]["step"], lines[-1]["reward/errors"]) == (2, 0)

@@ -10,6 +10,7 @@ import time
 import pytest
 
 import tailrace
+from tailrace.report.summary import summarise
 from tailrace.run.fleet.local import LocalLauncher
 from tailrace.run.stopping import Stopping
 from tailrace.rundir.directory import RunDirectory
@@ -56,10 +57,12 @@ def test_ctrl_c_and_sigterm_save_and_the_result_is_as_if_uninterrupted(run):
         assert "Traceback" not in run.end(process, 130)
         assert [folder.name for folder in (run.dir / "checkpoints").iterdir()] == [f"step-{step:06d}"]
         assert run.exported_step() == step
+        assert summarise("run", RunDirectory(run.dir)).status == f"stopped at step {step} of 5"
         assert {entry["outcome"] for entry in run.lines("ledger")[2 * step :]} <= {"leftover"}
         gate.unlink()
     tailrace.train(*run.words, *words)
     assert run.trained_rows() == list(range(10))
+    assert summarise("run", RunDirectory(run.dir)).status == "finished"
     tailrace.train(*run.words, *words, run_dir=run.folder / "straight")
     straight, resumed = ((run.folder / name / "model/model.safetensors").read_bytes() for name in ("straight", "run"))
     assert straight == resumed

@@ -38,7 +38,8 @@ def test_a_tiny_model_learns_to_repeat_a_word(run, capsys):
     assert (list(scores), scores[0], scores[50]) == ([0, 20, 40, 50], 0, 1)
     assert metrics[1]["reward/mean"] < 0.1 < 0.8 < metrics[-1]["reward/mean"]
     assert max(line["staleness/max"] for line in metrics[1:]) == 1
-    assert "step 50/50  reward" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "step 50/50  reward" in printed and "reward hacking" not in printed and "one text" not in printed
 
     exported = tiny.reference(run.dir / "model")
     assert [exported(torch.tensor([[1, 3, token]])).logits[0, -1].argmax() for token in range(4, 8)] == [4, 5, 6, 7]

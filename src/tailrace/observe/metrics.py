@@ -51,6 +51,7 @@ def step_metrics(
         "reward/mean": mean_reward,
         "reward/std": pstdev(rewards) if rewards else None,
         **_episodes([response.episode for response in responses if response.episode]),
+        **_images(groups),
         "groups/no_signal": sum(not group.has_signal() for group in groups),
         "response_length/mean": fmean(response.length for response in responses),
         "response_length/truncated": fmean(response.truncated for response in responses),
@@ -157,6 +158,11 @@ def _by_source(groups: Sequence[Group], rewarded: Sequence[Group]) -> Metrics:
         metrics[f"reward/{source}/mean"] = fmean(rewards) if rewards else None
         metrics[f"response_length/{source}/mean"] = fmean(response.length for response in responses)
     return metrics
+
+
+def _images(groups: Sequence[Group]) -> dict[str, float]:
+    tokens = [sum(stop - start for start, stop in group.prompt.image_spans) for group in groups]
+    return {"image_tokens": fmean(tokens)} if any(tokens) else {}
 
 
 def _episodes(episodes: Sequence[Episode]) -> dict[str, float]:

@@ -1,9 +1,9 @@
 """metrics.jsonl as curves that are short enough to draw at once."""
 
-from collections import defaultdict
-from statistics import fmean
+import math
 
 import msgspec
+import numpy as np
 
 from tailrace.observe.metrics import Metrics
 
@@ -11,27 +11,33 @@ MOST_POINTS = 1000
 
 
 class Curve(msgspec.Struct):
+    """Every point is one step's own value, and never a mean."""
+
     step: list[int]
     time_s: list[float]
     value: list[float]
 
 
 def curves(lines: list[Metrics]) -> dict[str, Curve]:
-    points: dict[str, list[tuple[int, float, float]]] = defaultdict(list)
-    for line in lines:
-        step, time_s = int(line["step"] or 0), line["time_s"] or 0.0
-        for key, value in line.items():
-            if value is not None and key not in ("step", "time_s"):
-                points[key].append((step, time_s, value))
-    return {key: _thinned(points[key], peaks=key.endswith("/max")) for key in sorted(points)}
+    steps = np.array([line["step"] or 0 for line in lines], dtype=int)
+    times = np.array([line.get("time_s") or 0.0 for line in lines]).round(2)
+    found = {}
+    for key in sorted(set[str]().union(*lines) - {"step", "time_s"}):
+        values = np.array([line.get(key) for line in lines], dtype=float)  # None becomes NaN
+        known = np.flatnonzero(~np.isnan(values))
+        if known.size:
+            kept = known[_extremes(values[known])]
+            rounded = [float(f"{value:.6g}") for value in values[kept].tolist()]
+            found[key] = Curve(steps[kept].tolist(), times[kept].tolist(), rounded)
+    return found
 
 
-def _thinned(points: list[tuple[int, float, float]], *, peaks: bool) -> Curve:
-    """Each point is the mean of some neighbours, or the greatest, and stands where the last of them did."""
-    width, curve = -(-len(points) // MOST_POINTS), Curve([], [], [])
-    for start in range(0, len(points), width):
-        steps, times, values = zip(*points[start : start + width], strict=True)
-        curve.step.append(steps[-1])
-        curve.time_s.append(round(times[-1], 2))
-        curve.value.append(float(f"{max(values) if peaks else fmean(values):.5g}"))
-    return curve
+def _extremes(values: np.ndarray) -> np.ndarray:
+    """Return the places of both ends, and of each stretch's lowest and highest value, so that no spike is lost."""
+    count = len(values)
+    if count <= MOST_POINTS:
+        return np.arange(count)
+    width = math.ceil(count / (MOST_POINTS // 2 - 1))
+    stretches = np.pad(values, (0, -count % width), mode="edge").reshape(-1, width)
+    starts = np.arange(0, count, width)
+    return np.unique(np.concatenate([[0, count - 1], starts + stretches.argmin(1), starts + stretches.argmax(1)]))

@@ -1,7 +1,6 @@
 """All that the page shows of a run, bar the responses themselves."""
 
 import os
-import time
 from collections import Counter
 from collections.abc import Sequence
 from itertools import groupby
@@ -11,25 +10,29 @@ from typing import get_args
 import msgspec
 
 from tailrace.errors import InputError
-from tailrace.observe.diagnosis import Finding, diagnose
+from tailrace.observe.diagnosis import FEWEST_STEPS, Finding, diagnose
+from tailrace.observe.metrics import Metrics
 from tailrace.report.curves import Curve, curves
+from tailrace.report.headlines import Headline, training_headlines, validation_headlines
 from tailrace.report.lanes import Lane, lanes
 from tailrace.report.responses import sheet_names
 from tailrace.report.settings import RunSettings
-from tailrace.rundir.directory import RunDirectory
+from tailrace.report.status import State, status_of
+from tailrace.rundir.directory import About, RunDirectory
 from tailrace.rundir.ledger import Outcome
-from tailrace.rundir.resuming import listed
+from tailrace.rundir.resuming import listed, unchanged_since
 
 MOST_RUNS = 10
-
-_SILENT_S = 30.0  # a live run renews its status every second
 
 
 class Summary(msgspec.Struct):
     name: str
+    state: State
     status: str
     step: int
     time_s: float
+    training: list[Headline]
+    validation: list[Headline]
     findings: list[Finding]
     curves: dict[str, Curve]
     lanes: list[Lane]
@@ -54,30 +57,30 @@ def open_runs(paths: Sequence[Path]) -> dict[str, RunDirectory]:
 
 
 def summarise(name: str, run: RunDirectory) -> Summary:
-    about, lines, changes, snapshot = run.about(), run.metrics(), run.changes(), run.control.snapshot()
-    shown, findings = RunSettings.of(run), []
-    if shown.settings:
-        findings = diagnose(lines, shown.settings, shared_cores=about.shared_cores)
-    elif shown.problem:
-        findings = [Finding(f"There is no diagnosis, since {shown.problem}")]
-    for step, together in groupby(run.setting_changes(), lambda change: change.step):
-        findings.append(Finding(f"Changed from step {step} on: {listed(list(together))}."))
-    # Release 0.1.0 wrote causes with their secrets.
-    changes = [msgspec.structs.replace(change, cause=shown.scrub(change.cause)) for change in changes]
-    end_s = changes[-1].time_s if changes else 0.0
-    status = "not running"
-    if snapshot:  # a run that ends by itself removes it
-        end_s += max(0.0, snapshot.written_at - run.timeline_file.stat().st_mtime) if changes else 0.0
-        status = f"running to step {snapshot.last_step}, waiting for {snapshot.waiting_for}"
-        if time.time() - snapshot.written_at > _SILENT_S:
-            status = f"killed or suspended while waiting for {snapshot.waiting_for}"
-    outcomes = Counter(entry.outcome for entry in run.ledger())
+    # A run records its ending before it removes its snapshot, so in this order one of the two is always found.
+    snapshot, about = run.control.snapshot(), run.about()
+    lines, changes, shown = run.metrics(), run.changes(), RunSettings.of(run)
     last = lines[-1] if lines else {}
+    step = int(last.get("step") or 0)
+    status = status_of(run, about, snapshot, shown.settings, step)
+    findings = _findings(run, about, shown, lines)
+    if status.cause:
+        findings.insert(0, Finding(f"The run failed: {status.cause}", kind="failed"))
+    for change in changes:
+        if change.cause:  # release 0.1.0 wrote causes with their secrets
+            change.cause = shown.scrub(change.cause)
+    end_s = changes[-1].time_s if changes else 0.0
+    if snapshot and changes:
+        end_s += max(0.0, snapshot.written_at - run.timeline_file.stat().st_mtime)
+    outcomes = Counter(entry.outcome for entry in run.ledger())
     return Summary(
         name=name,
-        status=status,
-        step=int(last.get("step") or 0),
+        state=status.state,
+        status=status.text,
+        step=step,
         time_s=last.get("time_s") or 0.0,
+        training=training_headlines(lines),
+        validation=validation_headlines(lines),
         findings=findings,
         curves=curves(lines),
         lanes=lanes(changes, end_s),
@@ -85,3 +88,18 @@ def summarise(name: str, run: RunDirectory) -> Summary:
         settings=shown.table(),
         sheets=sheet_names(run.samples),
     )
+
+
+def _findings(run: RunDirectory, about: About, shown: RunSettings, lines: list[Metrics]) -> list[Finding]:
+    changes, findings = run.setting_changes(), []
+    if shown.settings:
+        since = unchanged_since(changes)
+        findings = diagnose(lines, shown.settings, shared_cores=about.shared_cores, since=since)
+        if sum((line["step"] or 0) >= max(1, since) for line in lines) < FEWEST_STEPS:
+            text = f"The diagnosis begins after {FEWEST_STEPS} steps{' with the same settings' if since else ''}."
+            findings = [Finding(text, warning=False, kind="too_early")]
+    elif shown.problem:
+        findings = [Finding(f"There is no diagnosis, since {shown.problem}", kind="unreadable")]
+    for step, together in groupby(changes, lambda change: change.step):
+        findings.append(Finding(f"Changed from step {step} on: {listed(list(together))}.", kind="changed"))
+    return findings

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from tailrace.config.settings import Settings
 from tailrace.device import CPU, Kind
-from tailrace.observe.diagnosis import idle_shares
+from tailrace.observe.diagnosis.pace import both_wait, idle_shares
 
 _STEPS = 10  # over which the work is measured
 _WORTH_IT = 1.15
@@ -45,6 +45,8 @@ class Balance:
         if len(self._laps) < _STEPS:
             return None
         idle, self._laps = idle_shares(self._laps), []
+        if both_wait(*idle, self._settings):  # for another stage, so no other split would help
+            return None
         work = trainers * (1 - idle[0]), engines * (1 - idle[1])
         best = balanced(trainers, engines, work, self._settings)
         if best == self._advised or _seconds(work, self._counts) <= _WORTH_IT * _seconds(work, best):

@@ -106,8 +106,7 @@ class TrainingLoop:
         entries, counts, unadapted = self.pipeline.commit()
         self.store.clear_garbage()
         measured = {**metrics, **counts, **self.store.depth()}
-        self.recorder.step(step, list(groups.values()), measured, entries, self.reconciler.sizes, unadapted)
-        self.recorder.samples(step, logged)
+        self.recorder.step(step, list(groups.values()), logged, measured, entries, self.reconciler.sizes, unadapted)
         self._count_skipped(bool(metrics["skipped"]))
 
         validate = _is_due(step, settings.eval_every)

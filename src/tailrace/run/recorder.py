@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from tailrace.config.settings import Settings
 from tailrace.group import Group
 from tailrace.observe.metrics import Metrics, Unadapted, step_metrics, without_sampling
+from tailrace.observe.patterns import pattern_metrics
 from tailrace.observe.terminal import TerminalView
 from tailrace.run.balance import Balance
 from tailrace.run.meter import Meter
@@ -41,23 +42,30 @@ class Recorder:
         self,
         step: int,
         groups: Sequence[Group],
+        logged: Sequence[Group],
         metrics: Metrics,
         entries: Sequence[Entry],
         sizes: Mapping[str, int],
         unadapted: Unadapted | None,
     ) -> None:
-        """`metrics` has what the trainers and the pipeline measured, and `sizes` the number of workers in each role."""
+        """`logged` are the groups for samples/, which alone have their text.
+
+        `metrics` has what the trainers and the pipeline measured, and `sizes` the number of workers in each role.
+        """
         timing = self.meter.lap(metrics["response_tokens"] or 0)
         of_groups = step_metrics(step, groups, by_source=self._by_source, unadapted=unadapted)
         line = {"step": step, **timing, **of_groups, **metrics}
+        if self._settings.generates:
+            line |= pattern_metrics(groups, logged, overlong_penalty=self._settings.algorithm.overlong_penalty > 0)
         if self._settings.supervised:
             line = without_sampling(line)
         self._directory.add_step(line, entries)
         self._view.step(line)
         if self._balance and (advice := self._balance.advice(timing, sizes["trainer"], sizes["rollout"])):
             self._view.say(advice)
+        self._write_samples(step, logged)
 
-    def samples(self, step: int, groups: Sequence[Group]) -> None:
+    def _write_samples(self, step: int, groups: Sequence[Group]) -> None:
         samples = list(map(Sample.of, groups))
         if self._settings.supervised:  # no version of the weights sampled them
             for response in (response for sample in samples for response in sample.responses):

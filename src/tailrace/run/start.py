@@ -3,7 +3,8 @@
 import dataclasses
 import logging
 import shlex
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import Any
 
@@ -14,7 +15,7 @@ from tailrace.config import public_settings, scrub
 from tailrace.config.settings import Settings
 from tailrace.data import PromptSet
 from tailrace.device import CPU
-from tailrace.errors import RunError
+from tailrace.errors import InputError, RunError
 from tailrace.observe.diagnosis import diagnose
 from tailrace.observe.metrics import Metrics
 from tailrace.observe.terminal import TerminalView
@@ -43,8 +44,8 @@ from tailrace.run.store import RowStore
 from tailrace.run.supervisor import Supervisor
 from tailrace.run.trainers import StateLost, Trainers
 from tailrace.run.validation import Validation
-from tailrace.rundir.directory import FORMAT, About, RunDirectory
-from tailrace.rundir.resuming import listed
+from tailrace.rundir.directory import FORMAT, About, Ending, RunDirectory
+from tailrace.rundir.resuming import listed, unchanged_since
 from tailrace.system.disk import PATIENCE_S
 from tailrace.system.resources import allow_many_connections, release_freed_memory
 
@@ -96,7 +97,8 @@ def train(settings: Settings, launcher: Launcher) -> list[Metrics]:
             view.say(note)
         for name, fit in plan.fits.items():
             view.say(f"{name} runs in {fit}.")
-        directory.describe(About(FORMAT, shared_cores, saved=origin.step > 0))
+        directory.describe(About(FORMAT, shared_cores, saved=origin.step > 0, last_step=origin.last_step))
+        stack.enter_context(_noting_an_early_end(directory, settings))
         timeline = stack.enter_context(closing(directory.open_timeline(partial(scrub, settings=settings))))
         stack.enter_context(directory.loggers).open(settings.log, directory.path, public_settings(settings), timeline)
         stopping = stack.enter_context(Stopping())
@@ -110,11 +112,28 @@ def train(settings: Settings, launcher: Launcher) -> list[Metrics]:
                 if stopping.requested:
                     raise KeyboardInterrupt from None
                 origin = find_origin(plan, prompts, identity, directory, launching=False)
-        for finding in diagnose(lines := directory.metrics(), settings, shared_cores=shared_cores):
+        directory.note_ending(Ending("finished"))
+        lines, since = directory.metrics(), unchanged_since(directory.setting_changes())
+        for finding in diagnose(lines, settings, shared_cores=shared_cores, since=since):
             view.say(finding.text)
-        view.say(f"Curves and answers: tailrace report {shlex.quote(str(directory.path))}")
+        view.say(f"Curves and responses: tailrace report {shlex.quote(str(directory.path))}")
         view.say(f"Done after step {step}. The model is in {directory.model.path}")
         return lines
+
+
+@contextmanager
+def _noting_an_early_end(directory: RunDirectory, settings: Settings) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        directory.note_ending(Ending("stopped"))
+        raise
+    except Exception as error:
+        message = str(error) if isinstance(error, InputError | RunError) else f"{type(error).__name__}: {error}"
+        # A file's name may have bytes that are not UTF-8, which JSON cannot hold.
+        cause = scrub(message, settings).encode(errors="backslashreplace").decode()
+        directory.note_ending(Ending("failed", cause))
+        raise
 
 
 class _Scrubbing(logging.Formatter):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import msgspec
 from filelock import Timeout
@@ -53,12 +53,22 @@ _SAMPLES_FILE = re.compile(r"(?:step|val)-(\d{6,})\.(?:jsonl|partial)")
 _lines = msgspec.json.Encoder().encode_lines
 
 
+class Ending(msgspec.Struct):
+    outcome: Literal["finished", "stopped", "failed"]
+    cause: str = ""
+    """The message of a failure, with no secret in it."""
+
+
 class About(msgspec.Struct):
     format: int
     shared_cores: bool = False
     """Whether all the workers last computed on one CPU, which the settings leave open."""
     saved: bool = False
     """Whether a checkpoint was ever saved here. If it is gone, the logs are all that is left of that run."""
+    last_step: int | None = None
+    """The step that the latest launch set out to reach."""
+    ending: Ending | None = None
+    """How that launch ended. It is None while it is going, and after a kill."""
 
 
 class RunDirectory:
@@ -129,6 +139,18 @@ class RunDirectory:
     def note_saved(self) -> None:
         if not (about := self.about()).saved:
             self.describe(msgspec.structs.replace(about, saved=True))
+
+    def note_ending(self, ending: Ending) -> None:
+        """The first one stands. It neither waits nor raises, since the disk may be why the run is ending."""
+        with suppress(OSError, InputError):
+            if not (about := self.about()).ending:
+                replace_file(self._marker, _lines([msgspec.structs.replace(about, ending=ending)]))
+
+    def opened_at(self) -> float:
+        """Return the time at which a run entered the directory, or 0 if it has left. One that is killed never does."""
+        with suppress(OSError):
+            return max((mark.stat().st_mtime for mark in self.path.glob(".mark-*")), default=0.0)
+        return 0.0
 
     def require_no_results(self) -> None:
         """Call it when there is no checkpoint, before the run starts from the beginning."""

@@ -52,6 +52,11 @@ class SettingChange(msgspec.Struct, frozen=True):
         return f"{self.setting} (the content of {new})" if old == new else f"{self.setting} ({old} to {new})"
 
 
+def unchanged_since(changes: Sequence[SettingChange]) -> int:
+    """Return the step from which the run has been the same experiment, or 0 if it always has."""
+    return max((change.step for change in changes if change.setting not in (*OPERATIONAL, *_LENGTH)), default=0)
+
+
 @dataclass(frozen=True)
 class Experiment:
     settings: Settings
