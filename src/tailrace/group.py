@@ -148,6 +148,8 @@ class Response(msgspec.Struct, kw_only=True):
     """In tokens, with those of tools and the environment."""
     truncated: bool = False
     """Whether it was cut off at the token limit."""
+    greedy: bool = False
+    """Whether it is ReMax's baseline, which is scored like the others. It is not trained on, and not in their means."""
     versions: list[tuple[int, int]] = []
     """The weights that sampled its loss tokens, as runs of (version, number of tokens)."""
     episode: Episode | None = None
@@ -273,6 +275,10 @@ class Group:
     def versions(self) -> list[int]:
         """Return every version that sampled some of it."""
         return [version for response in self.responses for version, _ in response.versions]
+
+    def without_greedy(self) -> "Group":
+        """Return the prompt and the responses that were sampled, with no tokens."""
+        return Group(self.prompt, [response for response in self.responses if not response.greedy])
 
     def has_signal(self) -> bool:
         """Whether some responses are more right than others, or `reward.missing` has set one apart from the rest."""

@@ -3,7 +3,16 @@ import math
 import pytest
 import torch
 
-from tailrace.algorithms.losses import cispo_loss, gspo_loss, importance_weights, ppo_loss, response_weights, value_loss
+from tailrace.algorithms.losses import (
+    cispo_loss,
+    gmpo_loss,
+    gspo_loss,
+    importance_weights,
+    ppo_loss,
+    response_weights,
+    sapo_loss,
+    value_loss,
+)
 
 
 def loss_and_slope(logprob, sampler_logprob, advantage):
@@ -55,6 +64,21 @@ def test_cispo_by_hand():
     assert found[2] == [True, False, True]
 
 
+def test_gmpo_by_hand():
+    """The first response's ratios 8 and 0.5 count as 2 and 0.5. The second's 0.125 and 8 count as 0.5 and 8."""
+    new, old, bound = [0.8, 0.1, 0.1, 0.8], [0.1, 0.2, 0.8, 0.1], math.log(2)
+    found = losses_and_slopes(gmpo_loss, new, old, [3.0, 3, -1, -1], [2, 2], low=bound, high=bound)
+    assert found == (pytest.approx([-3, -3, 2, 2]), pytest.approx([0, -3, 0, 2]), [True, False, True, False])
+
+
+def test_sapo_has_the_policy_gradient_on_policy_and_fades_by_the_temperature_of_its_sign():
+    leaf = torch.tensor([1.0, 1, 2, 2]).log().requires_grad_()
+    loss = sapo_loss(leaf, torch.zeros(4), torch.tensor([1.0, -1, 1, -1]), positive=math.log(3), negative=math.log(9))
+    assert loss[2].item() == pytest.approx(-3 / math.log(3))
+    slopes = [-1, 1, -4 * 2 * 0.75 * 0.25, 4 * 2 * 0.9 * 0.1]
+    assert torch.autograd.grad(loss.sum(), leaf)[0].tolist() == pytest.approx(slopes)
+
+
 def test_importance_weights_by_hand():
     old, sampler = torch.tensor([0.6, 0.1, 0.9]).log(), torch.tensor([0.2, 0.4, 0.3]).log()
     assert importance_weights(old, sampler, 2.0).tolist() == pytest.approx([2, 0.25, 2])
@@ -85,7 +109,8 @@ def test_one_token_of_loss_four_and_three_of_none(aggregation, expected):
 
 @pytest.mark.parametrize("junk", [0.0, math.inf, math.nan])
 @pytest.mark.parametrize(
-    ("function", "more"), [(ppo_loss, {"dual": 3.0}), (cispo_loss, {}), (gspo_loss, {"lengths": [1]})]
+    ("function", "more"),
+    [(ppo_loss, {"dual": 3.0}), (cispo_loss, {}), (gspo_loss, {"lengths": [1]}), (gmpo_loss, {"lengths": [1]})],
 )
 def test_a_masked_token_counts_for_nothing_whatever_it_holds(junk, function, more):
     for new, old in ((junk, 0.5), (0.5, junk)):

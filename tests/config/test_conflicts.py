@@ -37,6 +37,7 @@ GIVEN = "distill=t distill.response_key=r"
         (f"{GIVEN} reward=none tools=a.py:f", "distill.response_key=r", "tools.functions"),
         ("train.mini_batches=9", "train.mini_batches=9", "train.groups_per_step=8"),
         ("eval.group_size=4", "eval.group_size=4", "eval.temperature is 0"),
+        ("algorithm=remax agent.function=f.py:run", "algorithm.advantage=remax", "agent.function"),
         ("distill.response_key=r", "distill.response_key=r", "distill.teacher"),
         (GIVEN, "distill.response_key=r", "reward.function=none"),
         (f"{GIVEN} reward=none distill.loss=k3", "distill.response_key=r", "distill.loss=k3"),
@@ -48,7 +49,9 @@ def test_a_contradiction_names_both_sides(words, first, second):
     assert first in conflict and second in conflict
 
 
-@pytest.mark.parametrize("words", ["algorithm=ppo", "algorithm=reinforce_plus_plus", "reward=none distill=t"])
+@pytest.mark.parametrize(
+    "words", ["algorithm=ppo", "algorithm=reinforce_plus_plus", "algorithm=remax", "reward=none distill=t"]
+)
 def test_a_group_of_one_will_do_without_a_group_baseline(words):
     settings = load_settings("data=a.csv", "data.val=b.csv", "rollout.group_size=1", *words.split())
     assert training_conflicts(settings) == evaluation_conflicts(settings) == []
@@ -69,6 +72,12 @@ EFFECTS = [
     ("algorithm.clip_dual=5", "", "algorithm=gspo"),
     ("algorithm.clip_dual=5", "", "algorithm.loss=cispo"),
     ("algorithm.clip_high=0.3", "", "algorithm.loss=f.py:nll"),
+    ("algorithm.clip_high=0.3", "algorithm=gmpo", "algorithm=sapo"),
+    ("algorithm.sapo_temperatures=[1,2]", "algorithm=sapo", "algorithm=gspo"),
+    ("algorithm.cov_fraction=0.1", "algorithm.loss=kl_cov", "algorithm.loss=ppo"),
+    ("algorithm.cov_bounds=[0,1]", "algorithm.loss=clip_cov", "algorithm.loss=kl_cov"),
+    ("algorithm.cov_kl_coef=1", "algorithm.loss=kl_cov", "algorithm.loss=clip_cov"),
+    ("algorithm.rejection={token_k1: 2}", "", TEACHER),
     ("algorithm.correction_cap=5", "", "algorithm=cispo"),
     ("algorithm.gamma=0.9", "algorithm=reinforce_plus_plus", "algorithm=rloo"),
     ("algorithm.gae_lambda=0.9", "algorithm=ppo", "algorithm=reinforce_plus_plus"),

@@ -127,6 +127,23 @@ def test_a_later_turn_follows_the_last_with_its_draws_and_replies_are_in_no_loss
     assert told == [("assistant", "12"), ("user", '"12"'), ("assistant", response.episode.turns[1])]
 
 
+def test_every_turn_of_the_last_episode_is_greedy_for_remax(tmp_path, request):
+    (file := tmp_path / "own.py").write_text(CODE)
+    settings, tokenizer = load_settings(f"tools.environment={file}:Echo", "tools.max_turns=2"), tiny.byte_tokenizer()
+    chat, engine, events = Chat(tokenizer, Template(tokenizer, None, {}), STOPS, ()), ScriptedEngine(), SimpleQueue()
+    source = EnvironmentSource(Request([], 999, stop_tokens=STOPS), 1, chat, settings, with_greedy=True)
+    driver, engine.script = Driver(engine, source, events.put, lockstep=True), [*tokenizer.encode("7"), 2]
+    request.addfinalizer(lambda: driver.close(60))
+    tokens = chat.template.render([QUESTION], None)
+    driver.add(0, Prompt(0, tokens, "", "default", str(tmp_path / "closed"), {}, [QUESTION]), "seed")
+    while not (finished := driver.step()):
+        if not driver.busy:
+            events.get(timeout=120)()
+    assert [response.greedy for response in finished[0][1].responses] == [False, True]
+    asked = sorted((each.seed, each.sampling.temperature) for each in engine.requests)
+    assert asked == [("seed/0", 1), ("seed/0", 1), ("seed/1", 0), ("seed/1", 0)]
+
+
 def test_a_reply_that_leaves_no_room_cuts_the_response_off(play):
     game = play(max_tokens=20)
     assert game.say("12") is None

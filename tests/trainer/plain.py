@@ -116,9 +116,11 @@ class Plain:
     def losses(self, groups):
         """One for each update, of the model as it is then."""
         kept = [[n for n in responses(group) if reward(n) is not None or not self.rewarded] for group in groups]
+        kept = [[(group, n) for group, n in fellows if not group.responses[n].greedy] for fellows in kept]
         masked = "kept" in groups[0].per_token  # the tests keep the masks there too, as booleans
         self.masks = recorded(groups, "kept") if masked else {n: 1 for fellows in kept for n in fellows}
         self.sampler = recorded(groups, "rollout_kept_logprobs" if masked else "rollout_logprobs")
+        self.sampled = recorded(groups, "rollout_logprobs")
         if "centering" in self.a.correction:
             self.likeliest = recorded(groups, "rollout_topk_ids"), recorded(groups, "rollout_topk_logprobs")
         with torch.no_grad():
@@ -137,7 +139,10 @@ class Plain:
         for update, first in enumerate(list(range(0, len(groups), size)) * self.settings.train.passes):
             self.update = update
             now = outputs(self.model, groups, self.temperature)
-            losses = [self.token_losses(n, now[n]) for fellows in kept[first : first + size] for n in fellows]
+            batch = [n for fellows in kept[first : first + size] for n in fellows]
+            if self.a.loss in ("clip_cov", "kl_cov"):
+                self.restrain(batch)
+            losses = [self.token_losses(n, now[n]) for n in batch]
             total = sum(loss.sum() for loss in losses)
             yield {
                 "token-mean": torch.cat(losses).mean(),
@@ -148,7 +153,7 @@ class Plain:
             }[self.a.aggregation]
 
     def credit(self, kept):
-        a, self.advantages, self.returns = self.a, {}, {}
+        a, self.advantages, self.returns, every_total = self.a, {}, {}, []
         for fellows in kept:
             rewards = {n: [0.0] * (len(self.old[n]) - 1) + [reward(n)] for n in fellows}
             if a.kl_reward_coef:
@@ -156,7 +161,12 @@ class Plain:
                     gaps = (self.untruncated[n] - logprobs(self.fixed[n])).tolist()
                     rewards[n] = [r - a.kl_reward_coef * gap for r, gap in zip(rewards[n], gaps, strict=True)]
             totals = [sum(own) for own in rewards.values()]
+            every_total += totals
             for index, (n, own) in enumerate(rewards.items()):
+                if a.advantage == "remax":
+                    baseline = sum(response.reward for response in n[0].responses if response.greedy)
+                    self.advantages[n] = torch.tensor([sum(own[t:]) - baseline for t in range(len(own))])
+                    continue
                 if a.advantage in ("gae", "reinforce_plus_plus"):
                     values = [*self.values[n].tolist(), 0] if a.advantage == "gae" else [0] * (len(own) + 1)
                     lam, found = a.gae_lambda if a.advantage == "gae" else 1, [0]
@@ -169,9 +179,38 @@ class Plain:
                 advantage = totals[index] - statistics.mean(others)
                 advantage /= statistics.stdev(totals) + 1e-6 if a.advantage == "grpo" else 1
                 self.advantages[n] = torch.full((len(own),), advantage)
+        if a.advantage == "gpg":
+            alpha = len(every_total) / sum(total != 0 for total in every_total)
+            self.advantages = {n: alpha * x for n, x in self.advantages.items()}
         if a.advantage in ("gae", "reinforce_plus_plus", "reinforce_plus_plus_baseline"):
             every = torch.cat(list(self.advantages.values()))
             self.advantages = {n: (x - every.mean()) / (every.var() + 1e-8).sqrt() for n, x in self.advantages.items()}
+
+    def restrain(self, batch):
+        """Clip-cov is taken to restrain every candidate, so that there is nothing to draw."""
+        tokens = [(n, t) for n in batch for t in range(len(self.sampled[n]))]
+        logprob, advantage = ({(n, t): own[n][t].item() for n, t in tokens} for own in (self.sampled, self.advantages))
+        mean_logprob, mean_advantage = statistics.mean(logprob.values()), statistics.mean(advantage.values())
+        cov = {token: (logprob[token] - mean_logprob) * (advantage[token] - mean_advantage) for token in tokens}
+        if self.a.loss == "clip_cov":
+            chosen = [token for token in tokens if self.a.cov_bounds[0] < cov[token] < self.a.cov_bounds[1]]
+            assert 0 < len(chosen) <= self.a.cov_fraction * len(tokens)
+        else:
+            chosen = sorted(tokens, key=cov.get, reverse=True)[: max(1, int(self.a.cov_fraction * len(tokens)))]
+        self.restrained = {n: torch.tensor([(n, t) in chosen for t in range(len(self.sampled[n]))]) for n in batch}
+
+    def accepted(self, lag):
+        """1 for each token of a response that passes every rule of rejection sampling, and 0 for the others."""
+        accepted = torch.ones_like(lag)
+        for name, bound in self.a.rejection.items():
+            each = {"k1": -lag, "k2": lag**2 / 2, "k3": lag.exp() - 1 - lag}[name[-2:]]
+            value = {"token": each, "seq_sum": each.sum(), "seq_mean": each.mean(), "seq_max": each.max()}[name[:-3]]
+            if name.endswith("k1"):
+                low, high = bound if isinstance(bound, tuple) else (1 / bound, bound)
+                accepted *= (low <= value.exp()) & (value.exp() <= high)
+            else:
+                accepted *= value <= bound
+        return accepted
 
     def clipped(self, ratio, advantage, dual=True, bounds=None):
         low, high, most = bounds or (self.a.clip_low, self.a.clip_high, self.a.clip_dual)
@@ -184,6 +223,8 @@ class Plain:
         lag, ratio, loss = old - self.sampler[response], (new - old).exp(), 0
         weight = {"token": lag.exp(), "token_score_centering": lag.exp(), "sequence": lag.sum().exp()}
         weight = weight.get(a.correction, torch.ones(())).clamp(max=a.correction_cap)
+        if a.rejection:  # under `ratio` nothing is measured at the start, so the lag is that of the present weights
+            weight = weight * self.accepted((new.detach() if a.correction == "ratio" else old) - self.sampler[response])
         if self.rewarded:
             advantage = self.advantages[response]
             if a.loss == "gspo":  # the paper's two forms; the second is for tokens that weigh differently
@@ -194,6 +235,20 @@ class Plain:
                 )
             elif a.loss == "cispo":
                 policy = -ratio.detach().clamp(1 - a.clip_low, 1 + a.clip_high) * advantage * new
+            elif a.loss == "gmpo":
+                sign, gap = advantage.sign(), new - old
+                held = sign * torch.minimum(sign * gap, sign * gap.clamp(-a.clip_low, a.clip_high))
+                policy = (-advantage.mean() * held.mean().exp()).expand_as(new)
+                weight = weight.log().mean().exp()
+            elif a.loss == "sapo":
+                tau = torch.tensor([a.sapo_temperatures[0 if own > 0 else 1] for own in advantage])
+                policy = -advantage * 4 / tau / (1 + (-tau * (ratio - 1)).exp())
+            elif a.loss == "reinforce":
+                policy = -advantage * new
+            elif a.loss == "clip_cov":
+                policy = self.clipped(ratio, advantage, dual=False) * ~self.restrained[response]
+            elif a.loss == "kl_cov":
+                policy = -advantage * ratio + a.cov_kl_coef * self.restrained[response] * (new - old).abs()
             else:
                 policy = self.clipped(ratio, advantage)
             loss += self.settings.distill.task_coef * (weight * policy - self.centered(response, replayed, policy, new))

@@ -18,6 +18,7 @@ from tests.trainer.common import backward, make_group, make_trainer, stale_group
 from tests.trainer.comparison import annotated, assert_equals_the_plain_loop
 
 SEVERAL = "train.mini_batches=2 train.passes=2"
+RATIO = "algorithm.correction=ratio"
 TEACHER = "distill.teacher=t"
 CASES = [
     *(f"algorithm={name}" for name in PRESETS if name not in SUPERVISED),  # test_supervised.py has those
@@ -33,6 +34,16 @@ CASES = [
     *(f"algorithm.kl_coef=0.5 algorithm.kl_estimator={name}" for name in ("k1", "k2", "k3", "abs")),
     "algorithm=dapo algorithm.correction=ratio",
     f"{TEACHER} distill.loss=k1 algorithm=gspo {SEVERAL}",
+    f"algorithm=sapo algorithm.sapo_temperatures=[0.5,4] {RATIO}",
+    f"algorithm=gmpo algorithm.clip_low=0.1 {RATIO}",
+    f"algorithm=gmpo algorithm.advantage=reinforce_plus_plus algorithm.gamma=0.9 {SEVERAL}",
+    f"algorithm=gpg algorithm.kl_coef=0.2 {SEVERAL}",
+    f"algorithm.loss=clip_cov algorithm.cov_fraction=1 algorithm.cov_bounds=[0.1,1] {RATIO} {SEVERAL}",
+    f"algorithm.loss=kl_cov algorithm.cov_fraction=0.4 algorithm.cov_kl_coef=2 {SEVERAL}",
+    f"algorithm.loss=kl_cov {RATIO}",
+    f"algorithm.rejection.token_k1=[0.8,1.6] algorithm.kl_coef=0.2 {SEVERAL}",
+    f"algorithm.rejection.seq_max_k2=0.3 algorithm.rejection.token_k3=0.1 {RATIO} {SEVERAL}",
+    f"{TEACHER} reward=none distill.loss=k1 algorithm.rejection.seq_mean_k1=1.1",
     "algorithm.entropy_coef=0.3",
     "algorithm=gspo algorithm.entropy_coef=0.3 algorithm.kl_coef=0.2",
     *(
@@ -49,6 +60,20 @@ CASES = [
 def test_loss_and_gradient_equal_the_plain_ones_on_one_rank_or_two(tiny_model, address, case):
     words = [*case.split(), "rollout.temperature=0.9", "rollout.max_response_tokens=12"]
     assert_equals_the_plain_loop(tiny_model, "llama", address, words, stale_groups(tiny_model("llama", 0), 0.9, 0.4))
+
+
+@pytest.mark.parametrize("more", ["algorithm.entropy_coef=0.3", f"algorithm.kl_reward_coef=0.3 {SEVERAL}"])
+def test_remax_subtracts_the_greedy_reward_and_trains_on_the_others_alone(tiny_model, address, more):
+    groups = stale_groups(tiny_model("llama", 0))
+    for group in groups:
+        group.responses[-1].greedy = True
+    assert_equals_the_plain_loop(tiny_model, "llama", address, ["algorithm=remax", *more.split()], groups)
+
+
+def test_the_share_of_rejected_tokens_is_reported(tiny_model):
+    group = make_group([1], [[5], [6, 7, 8]], [[-30.0], [-4.0] * 3], [1, 0])
+    metrics = make_trainer(tiny_model(), "algorithm.rejection.token_k2=100").step([group], 0)
+    assert metrics["correction/rejected"] == 0.25
 
 
 def test_a_preset_lies_under_what_is_given():
@@ -155,6 +180,8 @@ def test_a_users_loss_also_sees_the_responses_that_have_no_advantage(tiny_model)
         (f"{SEVERAL} algorithm.correction=ratio", Scope.TOKEN, "logprobs", True, ""),
         ("algorithm=gspo", Scope.RESPONSE, "logprobs", True, ""),
         ("algorithm.correction=sequence", Scope.RESPONSE, "logprobs", True, ""),
+        ("algorithm.rejection.token_k1=2 algorithm.loss=clip_cov", Scope.TOKEN, "logprobs", True, ""),
+        ("algorithm.rejection.seq_mean_k3=0.1", Scope.RESPONSE, "logprobs", True, ""),
         ("algorithm.entropy_coef=0.1", Scope.TOKEN, "logprobs entropy", False, ""),
         ("algorithm.kl_coef=0.1", Scope.TOKEN, "logprobs", False, ""),
         ("algorithm.kl_reward_coef=0.1 lora=2", Scope.TOKEN, "logprobs", True, "old_logprobs reference"),

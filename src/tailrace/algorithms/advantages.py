@@ -24,6 +24,11 @@ def leave_one_out(rewards: Tensor) -> Tensor:
     return centred(rewards) * len(rewards) / (len(rewards) - 1)
 
 
+def gpg_scale(rewards: Tensor) -> float:
+    """[responses] of a whole step -> their number over that of the rewards which are not 0: GPG, as verl has it."""
+    return len(rewards) / max(1, int(rewards.count_nonzero()))
+
+
 def discounted_sums(rewards: Tensor, factor: float) -> Tensor:
     """[tokens] -> r[t] + factor r[t + 1] + factor² r[t + 2] + .... Each round doubles the reach."""
     sums, reach = rewards.clone(), 1

@@ -1,8 +1,9 @@
 """Losses, token by token. Every tensor is [tokens], with the responses end to end; `lengths` says where each ends.
 
-A policy loss returns each token's loss and whether it was clipped. In the formulas, r = p / p_old.
+A policy loss returns each token's loss and, if it clips, whether that token was clipped. Below, r = p / p_old.
 """
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -33,6 +34,45 @@ def cispo_loss(logprobs: Tensor, old: Tensor, advantages: Tensor, *, low: float,
     ratio = _ratio(_unless_idle(logprobs - old, advantages)).detach()
     bounded = ratio.clamp(1 - low, 1 + high)
     return -bounded * advantages * _unless_idle(logprobs, advantages), bounded != ratio
+
+
+def gmpo_loss(
+    logprobs: Tensor, old: Tensor, advantages: Tensor, lengths: Sequence[int], *, low: float, high: float
+) -> tuple[Tensor, Tensor]:
+    """-A times the geometric mean of r over the response, where PPO's clip holds each log r within -low and high.
+
+    A is its mean over the response. Each token takes its gradient through its own r.
+    """
+    gap = _unless_idle(logprobs - old, advantages)
+    bounded = torch.where(advantages > 0, gap.clamp(max=high), gap.clamp(min=-low))
+    ratio = _ratio(bounded - bounded.detach() + per_response(bounded.detach(), lengths, "mean"))
+    return -per_response(advantages, lengths, "mean") * ratio, bounded != gap
+
+
+def sapo_loss(logprobs: Tensor, old: Tensor, advantages: Tensor, *, positive: float, negative: float) -> Tensor:
+    """-A sigmoid(t (r - 1)) 4 / t, with the temperature t of A's sign. The gradient fades as r leaves 1."""
+    ratio = _ratio(_unless_idle(logprobs - old, advantages))
+    temperature = torch.where(advantages > 0, positive, negative)
+    return -advantages * (temperature * (ratio - 1)).sigmoid() * 4 / temperature
+
+
+def reinforce_loss(logprobs: Tensor, advantages: Tensor) -> Tensor:
+    """-A log p: the policy gradient with no ratio and no clip, as in GPG."""
+    return -advantages * _unless_idle(logprobs, advantages)
+
+
+def clip_cov_loss(
+    logprobs: Tensor, old: Tensor, advantages: Tensor, restrained: Tensor, *, low: float, high: float
+) -> tuple[Tensor, Tensor]:
+    """PPO's loss without the dual clip, and 0 for the restrained tokens, which count as clipped."""
+    loss, clipped = ppo_loss(logprobs, old, advantages, low=low, high=high, dual=math.inf)
+    return loss.masked_fill(restrained, 0), clipped | restrained
+
+
+def kl_cov_loss(logprobs: Tensor, old: Tensor, advantages: Tensor, restrained: Tensor, *, coef: float) -> Tensor:
+    """-A r, and for the restrained tokens also coef |log r|."""
+    gap = logprobs - old
+    return -advantages * _ratio(_unless_idle(gap, advantages)) + coef * gap.where(restrained, 0).abs()
 
 
 def importance_weights(
@@ -79,7 +119,7 @@ def response_weights(aggregation: str, lengths: Sequence[int], limit: int) -> li
 
 
 def per_response(values: Tensor, lengths: Sequence[int], reduction: str) -> Tensor:
-    """Gives each token its response's "sum" or "mean"."""
+    """Gives each token its response's "sum", "mean" or "max"."""
     return torch.cat([getattr(part, reduction)().expand_as(part) for part in values.split(list(lengths))])
 
 

@@ -249,7 +249,7 @@ class Needs:
             indivisible += self._longest if self.models.policy.plain else response
         group = indivisible
         if settings.generates:
-            others = settings.rollout.group_size - 1
+            others = settings.responses_per_prompt - 1
             group += others * (self._longest if self.models.policy.plain else response)
         if groups is None or settings.agent.given:
             return max(indivisible, self.micro_batch)

@@ -34,7 +34,7 @@ class PoolSizer:
 
     @property
     def group_size(self) -> int:
-        return (self.settings.eval if self.validating else self.settings.rollout).group_size
+        return self.settings.eval.group_size if self.validating else self.settings.responses_per_prompt
 
     @property
     def running(self) -> int:

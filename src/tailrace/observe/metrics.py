@@ -35,7 +35,9 @@ def step_metrics(
     step: int, groups: Sequence[Group], *, by_source: bool = False, unadapted: Unadapted | None = None
 ) -> Metrics:
     """`by_source` is for data with several sources, of which one step may have only some."""
-    groups = list(map(_samples_of, groups))
+    no_signal = sum(not _samples_of(group).has_signal() for group in groups)
+    greedy = [response for group in groups for response in group.responses if response.greedy]
+    groups = [_samples_of(group.without_greedy()) for group in groups]
     rewarded = list(map(_samples_of, unadapted.groups)) if unadapted else groups
     of_sources = _by_source(groups, rewarded) if by_source else {}
     taken = [*_STEP_NAMES, *(key.removeprefix("reward/") for key in of_sources)]
@@ -52,7 +54,8 @@ def step_metrics(
         "reward/std": pstdev(rewards) if rewards else None,
         **_episodes([response.episode for response in responses if response.episode]),
         **_images(groups),
-        "groups/no_signal": sum(not group.has_signal() for group in groups),
+        **_of_greedy(greedy),
+        "groups/no_signal": no_signal,
         "response_length/mean": fmean(response.length for response in responses),
         "response_length/truncated": fmean(response.truncated for response in responses),
         "staleness/max": max(lag for lag, _ in lags),
@@ -114,6 +117,16 @@ def renamed_extras(extras: Mapping[str, float], taken: Collection[str]) -> dict[
             free = f"extra/{free}"
         renamed[free] = value
     return renamed
+
+
+def _of_greedy(responses: Sequence[Response]) -> Metrics:
+    """Describe ReMax's baselines. A group whose greedy response has no reward is in no step."""
+    if not responses:
+        return {}
+    return {
+        "greedy/reward": fmean(response.reward for response in responses if response.reward is not None),
+        "greedy/length": fmean(response.length for response in responses),
+    }
 
 
 def _samples_of(group: Group) -> Group:

@@ -19,7 +19,7 @@ from tailrace.model.images import checked_size
 from tailrace.rewards.code_settings import sandbox_of
 from tailrace.rollout.capacity import Capacity, OpenEnvCapacity
 from tailrace.rollout.chat import Chat, Turn
-from tailrace.rollout.source import Generate, results_of, together
+from tailrace.rollout.source import Generate, as_greedy, results_of, together
 from tailrace.rollout.trajectory import Trajectory, as_group
 from tailrace.tools import Call, Close, EpisodeCall, GetReward, Outcome, Reset, Step, Task, ToolPool, settled
 
@@ -38,14 +38,18 @@ class _Play:
     """The tokens before the first turn: the prompt, with any first observation."""
     max_tokens: int
     """How many tokens may follow them."""
+    greedy: bool = False
     episode: Episode = field(default_factory=Episode)
     places: list[Capacity] = field(default_factory=list)
     """It holds a place in each of these until it is closed."""
 
 
 class EnvironmentSource:
-    def __init__(self, request: Request, group_size: int, chat: Chat, settings: Settings) -> None:
+    def __init__(
+        self, request: Request, group_size: int, chat: Chat, settings: Settings, *, with_greedy: bool = False
+    ) -> None:
         """`request` has what every request has in common. Its `max_tokens` is for a whole response."""
+        self._with_greedy = with_greedy
         self._request, self._group_size, self._chat = request, group_size, chat
         self._settings, self._max_prompt_tokens = settings.tools, settings.data.max_prompt_tokens
         self._pool = ToolPool(settings.tools, sandbox_of(settings))
@@ -60,8 +64,9 @@ class EnvironmentSource:
         max_tokens = self._request.max_tokens
         plays = [
             _Play(next(self._numbers), f"{seed}/{index}", Transcript(prompt.messages), prompt.tokens, max_tokens)
-            for index in range(self._group_size)
+            for index in range(self._group_size + int(self._with_greedy))
         ]
+        plays[-1].greedy = self._with_greedy
         task_seed = zlib.crc32(seed.encode())  # one for the group, since its responses are compared with each other
         task = Task(prompt.text, prompt.data_source, prompt.ground_truth, prompt.extra_info, task_seed)
         if self._settings.environment and not self._settings.openenv_address:
@@ -90,11 +95,11 @@ class EnvironmentSource:
         return trajectory
 
     async def _play(self, play: _Play, prompt: Prompt, generate: Generate) -> Trajectory:
-        trajectory = Trajectory(play.episode, transcript=play.transcript)
+        trajectory = Trajectory(play.episode, greedy=play.greedy, transcript=play.transcript)
         prefill, previous = self._chat.template.prefill(prompt.messages), None
         while True:
             request = replace(
-                self._request,
+                as_greedy(self._request) if play.greedy else self._request,
                 tokens=play.opening + trajectory.tokens,
                 max_tokens=play.max_tokens - len(trajectory.tokens),
                 seed=play.seed,

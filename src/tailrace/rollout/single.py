@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from tailrace.engine.interface import Request
 from tailrace.group import Group, Prompt
-from tailrace.rollout.source import Generate, together
+from tailrace.rollout.source import Generate, as_greedy, together
 from tailrace.rollout.trajectory import Trajectory, as_group
 
 
@@ -13,14 +13,17 @@ class SingleTurnSource:
     request: Request
     """What every request has in common: all but its tokens and its seed."""
     group_size: int
+    with_greedy: bool = False
+    """Whether a greedy response follows the sampled ones."""
 
     async def rollout(self, prompt: Prompt, generate: Generate, seed: str, version: int) -> Group:
         async def respond(index: int) -> Trajectory:
-            trajectory = Trajectory()
-            trajectory.add_turn(await generate(replace(self.request, tokens=prompt.tokens, seed=f"{seed}/{index}")))
+            trajectory = Trajectory(greedy=index == self.group_size)
+            request = as_greedy(self.request) if trajectory.greedy else self.request
+            trajectory.add_turn(await generate(replace(request, tokens=prompt.tokens, seed=f"{seed}/{index}")))
             return trajectory
 
-        trajectories = await together(respond(index) for index in range(self.group_size))
+        trajectories = await together(respond(index) for index in range(self.group_size + int(self.with_greedy)))
         return as_group(prompt, prompt.tokens, trajectories)
 
     def close(self, deadline_s: float) -> None:

@@ -6,7 +6,7 @@ between its steps, so that it knows what every source is waiting for and can res
 
 from collections.abc import Awaitable, Callable, Collection, Coroutine, Generator, Iterable
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, Protocol, TypeVar
 
 from tailrace.engine.interface import Completion, Request
@@ -24,6 +24,11 @@ class Source(Protocol):
 
     def close(self, deadline_s: float) -> None:
         """Close what the user's code holds open. Any thread may call it, whatever the engine's thread is doing."""
+
+
+def as_greedy(request: Request) -> Request:
+    """Return the request for ReMax's baseline. It records what the others do, so that their per-token fields align."""
+    return replace(request, sampling=replace(request.sampling, temperature=0.0, top_k=None, top_p=1.0))
 
 
 class Wait(Generic[T]):

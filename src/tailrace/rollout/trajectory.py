@@ -27,6 +27,7 @@ class Trajectory:
     distributions: list[Distribution] = field(default_factory=list)
     """Only for sampling-mask replay and score centering."""
     truncated: bool = False
+    greedy: bool = False
     transcript: Transcript | None = None
 
     def add_turn(self, turn: Completion) -> None:
@@ -62,6 +63,7 @@ def as_group(prompt: Prompt, shared: list[int], trajectories: list[Trajectory]) 
         response = Response(
             length=len(trajectory.tokens),
             truncated=trajectory.truncated,
+            greedy=trajectory.greedy,
             versions=[(version, len(list(run))) for version, run in groupby(trajectory.versions)],
             episode=trajectory.episode,
             transcript=trajectory.transcript,

@@ -159,8 +159,10 @@ class Pipeline:
         if self.adaptive.should_resample(group, entry.resamples):
             self._resample(number)
             return
-        samples = [response for response in group.responses if response.is_sample]
+        samples = [response for response in group.responses if response.is_sample and not response.greedy]
         scored = any(response.reward is not None or not self._settings.policy_coef for response in samples)
+        if any(response.greedy and response.reward is None for response in group.responses):
+            scored = False  # there is no baseline
         if scored and (group.has_signal() or not self._settings.algorithm.filter_groups):
             self.admission.finish(number, min(group.versions()))
             self._ready[number], self._streak = group, 0

@@ -55,6 +55,7 @@ class Recorder:
         timing = self.meter.lap(metrics["response_tokens"] or 0)
         of_groups = step_metrics(step, groups, by_source=self._by_source, unadapted=unadapted)
         line = {"step": step, **timing, **of_groups, **metrics}
+        groups, logged = [group.without_greedy() for group in groups], [group.without_greedy() for group in logged]
         if self._settings.generates:
             line |= pattern_metrics(groups, logged, overlong_penalty=self._settings.algorithm.overlong_penalty > 0)
         if self._settings.supervised:

@@ -16,6 +16,7 @@ how the head runs, what a batch must keep together and which responses can be sk
     old_logprobs, value      log-probability and value before the step's first update, from the trainer
     old_kept_logprobs        `kept_logprobs` at that time, and `old_kept_buckets` likewise
     advantage, return        from `advantages.py`
+    restrained               whether clip-cov or KL-cov chose it for this update, from `covariance.py`
     weight                   the token's share of the update's loss, which every batch has
     targets                  the token itself, which every batch has
 """

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import cycle
 from statistics import fmean
 from typing import cast
 
@@ -16,8 +17,9 @@ from tailrace.errors import Diverged
 from tailrace.group import Group
 from tailrace.model.fast.recompute import keeping_recipes
 from tailrace.model.head import HeadOutput
-from tailrace.trainer.advantages import Advantages
+from tailrace.trainer.advantages import Advantages, against_greedy
 from tailrace.trainer.batches import mini_batches
+from tailrace.trainer.covariance import mark_restrained
 from tailrace.trainer.merged_head import MergedHead
 from tailrace.trainer.objective import Batch, Objective, Outputs, Scope, Term
 from tailrace.trainer.parts import BLANK, Part, set_field, token_places, with_responses
@@ -45,7 +47,10 @@ class Trainer:
         updates = self.prepare(groups, peers) * self._settings.train.passes
         sums = torch.zeros(len(metrics) + 1, dtype=torch.float64)
         norms = []
-        for update in updates:
+        batches = cycle(mini_batches(groups, self._settings.train.mini_batches))
+        for number, (update, mini_batch) in enumerate(zip(updates, batches, strict=False)):
+            if "restrained" in self._objective.fields:
+                mark_restrained(mini_batch, self._settings, number)
             sums += self.backward(update, peers)
             self.updates += 1
             norms.append(self.policy.update(lr, peers))
@@ -111,7 +116,7 @@ class Trainer:
     def _taking_part(self, groups: Sequence[Group]) -> list[Group]:
         """Return copies that lack the responses with no loss token and, if rewards are trained on, with no score."""
         copies = []
-        for group in groups:
+        for group in map(against_greedy, groups):
             kept = [index for index, own in enumerate(group.loss_segments()) if own]
             if self._advantages is not None:
                 kept = [index for index in kept if group.responses[index].reward is not None]

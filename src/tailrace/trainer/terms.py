@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
+from tailrace.algorithms import losses
 from tailrace.algorithms.divergences import jsd, kl, kl_with_sampled_tail, sampled_kl
-from tailrace.algorithms.losses import cispo_loss, gspo_loss, importance_weights, ppo_loss, score_bias, value_loss
 from tailrace.algorithms.preferences import preference_loss
+from tailrace.algorithms.selection import rejected_tokens
 from tailrace.config.settings import LOSSES, AlgorithmSettings, DistillSettings, Settings
 from tailrace.errors import InputError
 from tailrace.trainer.custom import Custom
@@ -50,7 +51,8 @@ class Correction(Term):
         self._kind, self._centers = algorithm.correction, settings.centering_top_k > 0
         self._sampler = "rollout_kept_logprobs" if settings.replays_masks else "rollout_logprobs"
         self._old = "old_kept_logprobs" if settings.replays_masks else "old_logprobs"
-        self.scope = Scope.RESPONSE if self._kind == "sequence" else Scope.TOKEN
+        if self._kind == "sequence" or any(name.startswith("seq_") for name in algorithm.rejection):
+            self.scope = Scope.RESPONSE
         self.fields = (self._sampler,) if self._kind == "ratio" else (self._sampler, self._old)
         if self._centers:
             self.fields += ("rollout_topk_logprobs", "old_kept_buckets")
@@ -58,10 +60,13 @@ class Correction(Term):
             self.metrics += ("logprob_gap",)
         if algorithm.has_weights:
             self.metrics += ("correction/mean",)
+        if algorithm.rejection:
+            self.metrics += ("correction/rejected",)
 
     def __call__(self, outputs: Outputs, batch: Batch) -> dict[str, Tensor]:
         gap = self._at_start(outputs, batch) - batch.per_token[self._sampler]
-        return {"logprob_gap": gap.abs(), "correction/mean": self.weights(outputs, batch)}
+        weights, rejected = self.weights(outputs, batch), self.rejected(outputs, batch)
+        return {"logprob_gap": gap.abs(), "correction/mean": weights, "correction/rejected": rejected}
 
     def logprobs(self, outputs: Outputs, batch: Batch) -> Tensor:
         """Return log p, [N], for a policy loss. Score centering changes its gradient, and leaves its value."""
@@ -69,7 +74,7 @@ class Correction(Term):
             return outputs.kept_logprobs
         old = batch.per_token.get("old_kept_buckets", outputs.kept_buckets.detach())
         cap = self._algorithm.correction_cap if self._algorithm.has_weights else None
-        bias = score_bias(outputs.kept_buckets, old, batch.per_token["rollout_topk_logprobs"], cap)
+        bias = losses.score_bias(outputs.kept_buckets, old, batch.per_token["rollout_topk_logprobs"], cap)
         return outputs.kept_logprobs - bias / self.weights(outputs, batch)  # the bias has its own weights already
 
     def old_logprobs(self, outputs: Outputs, batch: Batch) -> Tensor:
@@ -82,7 +87,14 @@ class Correction(Term):
             return torch.ones_like(outputs.logprobs)
         old, sampler = self._at_start(outputs, batch), batch.per_token[self._sampler]
         lengths = batch.lengths if self._kind == "sequence" else None
-        return importance_weights(old, sampler, self._algorithm.correction_cap, lengths)
+        return losses.importance_weights(old, sampler, self._algorithm.correction_cap, lengths)
+
+    def rejected(self, outputs: Outputs, batch: Batch) -> Tensor:
+        """Return whether rejection sampling leaves each token with no policy loss, [N]."""
+        if not self._algorithm.rejection:
+            return torch.zeros_like(outputs.logprobs, dtype=torch.bool)
+        old, sampler = self._at_start(outputs, batch), batch.per_token[self._sampler]
+        return rejected_tokens(old, sampler, batch.lengths, self._algorithm.rejection)
 
     def _at_start(self, outputs: Outputs, batch: Batch) -> Tensor:
         """A step of one update does not measure the old log-probabilities, since they are the present ones."""
@@ -90,35 +102,63 @@ class Correction(Term):
 
 
 class PolicyTerm(Term):
-    """The policy gradient, by PPO's, GSPO's or CISPO's loss, or by the user's."""
+    """The policy gradient, by a built-in loss or by the user's."""
 
     def __init__(self, algorithm: AlgorithmSettings, coef: float, correction: Correction) -> None:
         self._algorithm, self._coef, self._correction = algorithm, coef, correction
         if algorithm.loss not in LOSSES:
             self._custom = Custom("algorithm.loss", algorithm.loss, ("logprobs", "old_logprobs", "advantages"))
-        self.scope = correction.scope if algorithm.loss in ("ppo", "cispo") else Scope.RESPONSE
+        by_token = algorithm.loss in LOSSES and algorithm.loss not in ("gspo", "gmpo")
+        self.scope = correction.scope if by_token else Scope.RESPONSE
         self.fields = ("advantage", *correction.fields)
-        self.idle_without_advantage = algorithm.loss in LOSSES
+        if algorithm.loss in ("clip_cov", "kl_cov"):
+            self.fields += ("restrained",)
+        # KL-cov's penalty may fall on a token that has no advantage.
+        self.idle_without_advantage = algorithm.loss in LOSSES and algorithm.loss != "kl_cov"
 
     def __call__(self, outputs: Outputs, batch: Batch) -> dict[str, Tensor]:
         logprobs, old = self._correction.logprobs(outputs, batch), self._correction.old_logprobs(outputs, batch)
         loss, clipped = self._loss(logprobs, old, batch)
-        return {"loss": self._coef * self._correction.weights(outputs, batch) * loss, "clip_fraction": clipped}
+        weights = self._correction.weights(outputs, batch)
+        if self._algorithm.loss == "gmpo" and self._algorithm.correction == "token":  # averaged as its ratios are
+            weights = losses.per_response(weights.log(), batch.lengths, "mean").exp()
+        weights = weights.masked_fill(self._correction.rejected(outputs, batch), 0)
+        return {"loss": self._coef * weights * loss, "clip_fraction": clipped}
 
     def _loss(self, logprobs: Tensor, old: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        advantages, low, high = batch.per_token["advantage"], self._algorithm.clip_low, self._algorithm.clip_high
-        match self._algorithm.loss:
+        """Return each token's loss, and whether it was clipped."""
+        algorithm, advantages = self._algorithm, batch.per_token["advantage"]
+        low, high = algorithm.clip_low, algorithm.clip_high
+        match algorithm.loss:
             case "ppo":
-                return ppo_loss(logprobs, old, advantages, low=low, high=high, dual=self._algorithm.clip_dual)
+                return losses.ppo_loss(logprobs, old, advantages, low=low, high=high, dual=algorithm.clip_dual)
             case "gspo":
-                return gspo_loss(logprobs, old, advantages, batch.lengths, low=low, high=high)
+                return losses.gspo_loss(logprobs, old, advantages, batch.lengths, low=low, high=high)
             case "cispo":
-                return cispo_loss(logprobs, old, advantages, low=low, high=high)
+                return losses.cispo_loss(logprobs, old, advantages, low=low, high=high)
+            case "gmpo":
+                return losses.gmpo_loss(logprobs, old, advantages, batch.lengths, low=low, high=high)
+            case "clip_cov":
+                restrained = batch.per_token["restrained"]
+                return losses.clip_cov_loss(logprobs, old, advantages, restrained, low=low, high=high)
+            case "kl_cov":
+                restrained = batch.per_token["restrained"]
+                loss = losses.kl_cov_loss(logprobs, old, advantages, restrained, coef=algorithm.cov_kl_coef)
+            case "sapo":
+                positive, negative = algorithm.sapo_temperatures
+                loss = losses.sapo_loss(logprobs, old, advantages, positive=positive, negative=negative)
+            case "reinforce":
+                loss = losses.reinforce_loss(logprobs, advantages)
+            case _:
+                loss = self._custom_loss(logprobs, old, advantages, batch)
+        return loss, torch.zeros_like(loss)
+
+    def _custom_loss(self, logprobs: Tensor, old: Tensor, advantages: Tensor, batch: Batch) -> Tensor:
         responses = zip(*(values.split(list(batch.lengths)) for values in (logprobs, old, advantages)), strict=True)
         loss = torch.cat([self._custom(logprobs=new, old_logprobs=was, advantages=a) for new, was, a in responses])
         if logprobs.requires_grad and not loss.requires_grad:
             raise InputError("algorithm.loss returned a tensor that has no gradient with respect to logprobs")
-        return loss, torch.zeros_like(loss)
+        return loss
 
 
 class LikelihoodTerm(Term):
@@ -232,8 +272,9 @@ class SampledDistillationTerm(Term):
         loss = _limited(estimate, distill.max_loss)
         if distill.loss == "k1":  # its own gradient is 0 on average, so it serves as a reward
             logprobs, old = self._correction.logprobs(outputs, batch), self._correction.old_logprobs(outputs, batch)
-            loss, found["clip_fraction"] = ppo_loss(logprobs, old, -loss.detach(), low=0.2, high=0.2, dual=3.0)
+            loss, found["clip_fraction"] = losses.ppo_loss(logprobs, old, -loss.detach(), low=0.2, high=0.2, dual=3.0)
             loss = self._correction.weights(outputs, batch) * loss
+            loss = loss.masked_fill(self._correction.rejected(outputs, batch), 0)
         return found | {"loss": distill.coef * loss}
 
 
@@ -248,7 +289,7 @@ class ValueTerm(Term):
         self._coef, self._clip = algorithm.value_coef, algorithm.value_clip
 
     def __call__(self, outputs: Outputs, batch: Batch) -> dict[str, Tensor]:
-        errors = value_loss(outputs.values, batch.per_token["value"], batch.per_token["return"], self._clip)
+        errors = losses.value_loss(outputs.values, batch.per_token["value"], batch.per_token["return"], self._clip)
         return {"loss": self._coef * errors, "value/loss": errors, "value/mean": outputs.values}
 
 

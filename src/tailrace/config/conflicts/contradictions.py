@@ -86,7 +86,12 @@ def _algorithm(settings: Settings) -> Iterator[str]:
             f"rollout.group_size is 1, but algorithm.advantage={algorithm.advantage} {preset} compares the answers of "
             "a group with each other: use at least 2"
         )
-    if algorithm.filter_groups and (rollout.group_size == 1 or not settings.rewarded):
+    if settings.has_greedy_baseline and settings.agent.given:
+        yield (
+            f"algorithm.advantage=remax {preset} needs a greedy response, but {settings.agent.name} makes its own "
+            "calls: use rloo"
+        )
+    if algorithm.filter_groups and (settings.responses_per_prompt == 1 or not settings.rewarded):
         other = "rollout.group_size is 1" if settings.rewarded else "reward.function is none"
         yield f"algorithm.filter_groups {preset} keeps the groups whose rewards differ, but {other}"
     if settings.reward.judge.base_url and settings.reward.judge.mode == "rank" and rollout.group_size == 1:

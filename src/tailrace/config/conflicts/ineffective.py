@@ -16,6 +16,7 @@ from tailrace.config.settings import (
     ADVANTAGES,
     LOSSES,
     PRESETS,
+    UNCLIPPED_LOSSES,
     AgentSettings,
     AlgorithmSettings,
     DistillSettings,
@@ -33,7 +34,14 @@ _NO_TEACHER = [name for name in DistillSettings.model_fields if name not in ("te
 _NO_TOOLS = [name for name in ToolSettings.model_fields if name not in ("functions", "mcp", "environment")]
 _NO_AGENT = [name for name in AgentSettings.model_fields if name not in ("function", "command")]
 _NO_JUDGE = [name for name in JudgeSettings.model_fields if name != "base_url"]
-_CLIPS = ["clip_low", "clip_high", "clip_dual"]
+_CLIPS = ["clip_low", "clip_high"]
+_READ_BY_LOSSES = {
+    "clip_dual": ("ppo",),
+    "sapo_temperatures": ("sapo",),
+    "cov_fraction": ("clip_cov", "kl_cov"),
+    "cov_bounds": ("clip_cov",),
+    "cov_kl_coef": ("kl_cov",),
+}
 _GAE = ["gae_lambda", "value_coef", "value_clip", "value_lr_factor"]
 _SAMPLING = ["temperature", "top_k", "top_p"]
 _ENGINE = ["engine", "tensor_parallel", "vllm", "stop", "max_running", "kv_tokens", "prefill_tokens"]
@@ -166,9 +174,9 @@ def _scoring(settings: Settings) -> Iterator[Unused]:
 def _policy(settings: Settings) -> Iterator[Unused]:
     if settings.policy_coef:
         return
-    names = ["advantage", "loss", *_CLIPS, "gamma", *_GAE, "overlong_penalty", "overlong_buffer"]
+    names = ["advantage", "loss", *_CLIPS, *_READ_BY_LOSSES, "gamma", *_GAE, "overlong_penalty", "overlong_buffer"]
     if settings.distill.loss != "k1":  # which is trained as a policy loss
-        names += ["correction", "correction_cap", "centering_top_k", "mask_replay"]
+        names += ["correction", "correction_cap", "rejection", "centering_top_k", "mask_replay"]
     if PRESETS[settings.algorithm.name].keys() <= set(names):
         names.append("name")
     cause = "distill.task_coef is 0" if settings.rewarded else "reward.function is none"
@@ -199,8 +207,13 @@ def _algorithm(settings: Settings) -> Iterator[Unused]:
     by_loss = ("algorithm.loss", "algorithm.name")
     if algorithm.loss not in LOSSES:
         yield Unused("algorithm", _CLIPS, "algorithm.loss is your own, and is not clipped for you", choices=by_loss)
-    elif algorithm.loss != "ppo":
-        yield Unused("algorithm", ["clip_dual"], f"algorithm.loss is {algorithm.loss}, and not ppo", choices=by_loss)
+    elif algorithm.loss in UNCLIPPED_LOSSES:
+        yield Unused("algorithm", _CLIPS, f"algorithm.loss is {algorithm.loss}, which has no clip", choices=by_loss)
+    loss = algorithm.loss if algorithm.loss in LOSSES else "your own"
+    for name, readers in _READ_BY_LOSSES.items():
+        if loss not in readers:
+            reason = f"algorithm.loss is {loss}, and not {' or '.join(readers)}"
+            yield Unused("algorithm", [name], reason, choices=by_loss)
     advantage = algorithm.advantage if algorithm.advantage in ADVANTAGES else "your own"
     by_advantage = ("algorithm.advantage", "algorithm.name")
     if advantage != "gae":

@@ -8,6 +8,7 @@ from tailrace.config.settings.algorithm import (
     PAIR_LOSSES,
     PRESETS,
     SUPERVISED,
+    UNCLIPPED_LOSSES,
     AlgorithmSettings,
     DistillSettings,
 )
@@ -26,6 +27,7 @@ __all__ = [
     "PAIR_LOSSES",
     "PRESETS",
     "SUPERVISED",
+    "UNCLIPPED_LOSSES",
     "AgentSettings",
     "AlgorithmSettings",
     "Code",

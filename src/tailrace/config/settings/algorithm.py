@@ -1,17 +1,21 @@
 """The settings of what is optimised, and the presets."""
 
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     model_validator,
 )
 
-from tailrace.config.settings.fields import Amount, Code, Count, Fraction, Location, Positive, Section, Whole
+from tailrace.config.settings.fields import Amount, Code, Count, Fraction, Location, Positive, Section, Weight, Whole
 
-GROUP_BASELINES = ("grpo", "dr_grpo", "rloo", "reinforce_plus_plus_baseline")
-ADVANTAGES, LOSSES = (*GROUP_BASELINES, "reinforce_plus_plus", "gae"), ("ppo", "gspo", "cispo")
+GROUP_BASELINES = ("grpo", "dr_grpo", "rloo", "reinforce_plus_plus_baseline", "gpg")
+ADVANTAGES = (*GROUP_BASELINES, "reinforce_plus_plus", "gae", "remax")
+LOSSES = ("ppo", "gspo", "cispo", "sapo", "gmpo", "reinforce", "clip_cov", "kl_cov")
+UNCLIPPED_LOSSES = ("sapo", "reinforce", "kl_cov")
 PAIR_LOSSES = ("dpo", "ipo", "simpo")
 PRESETS: dict[str, dict[str, Any]] = {
     "grpo": {},
@@ -22,6 +26,10 @@ PRESETS: dict[str, dict[str, Any]] = {
     "gspo": {"loss": "gspo", "aggregation": "seq-mean-token-mean", "clip_low": 3e-4, "clip_high": 4e-4},
     "cispo": {"loss": "cispo", "clip_low": 1.0, "clip_high": 4.0, "correction": "ratio"},
     "ppo": {"advantage": "gae"},
+    "sapo": {"loss": "sapo", "aggregation": "seq-mean-token-mean"},
+    "gmpo": {"loss": "gmpo", "aggregation": "seq-mean-token-mean", "clip_low": 0.4, "clip_high": 0.4},
+    "gpg": {"advantage": "gpg", "loss": "reinforce"},
+    "remax": {"advantage": "remax"},
     "sft": {},
     "dpo": {"loss": "dpo"},
 }
@@ -42,15 +50,47 @@ def _one_of(names: tuple[str, ...]) -> BeforeValidator:
     return BeforeValidator(check)
 
 
+def _ascending(bounds: tuple[float, float]) -> tuple[float, float]:
+    if bounds[0] > bounds[1]:
+        raise ValueError("the lower bound comes first")
+    return bounds
+
+
+def _rejection_rules(rules: dict[str, Any]) -> dict[str, Any]:
+    for name, bound in rules.items():
+        if not re.fullmatch(r"(token|seq_sum|seq_mean)_k[123]|seq_max_k[23]", name):
+            raise ValueError("a name is token_, seq_sum_ or seq_mean_ and then k1, k2 or k3; or seq_max_k2 or _k3")
+        if isinstance(bound, tuple) and not name.endswith("k1"):
+            raise ValueError(f"{name} has only an upper bound")
+        if isinstance(bound, tuple):
+            _ascending(bound)
+        elif name.endswith("k1") and bound < 1:
+            raise ValueError(f"one number b for {name} stands for [1 / b, b], so it should be at least 1")
+    return rules
+
+
 class AlgorithmSettings(Section):
-    name: Literal["grpo", "dapo", "dr_grpo", "rloo", "reinforce_plus_plus", "gspo", "cispo", "ppo", "sft", "dpo"] = (
-        "grpo"
-    )
+    name: Literal[
+        "grpo",
+        "dapo",
+        "dr_grpo",
+        "rloo",
+        "reinforce_plus_plus",
+        "gspo",
+        "cispo",
+        "ppo",
+        "sapo",
+        "gmpo",
+        "gpg",
+        "remax",
+        "sft",
+        "dpo",
+    ] = "grpo"
     """A preset, which changes the defaults below. `sft` and `dpo` train on the data's own responses."""
     advantage: Annotated[Code, _one_of(ADVANTAGES)] = "grpo"
-    """`grpo`, `dr_grpo`, `rloo`, `reinforce_plus_plus`, `reinforce_plus_plus_baseline`, `gae` or `file.py:name`."""
+    """`grpo`, `dr_grpo`, `rloo`, `gpg`, `remax`, `reinforce_plus_plus`, `reinforce_plus_plus_baseline`, `gae` or `file.py:name`."""  # noqa: E501
     loss: Annotated[Code, _one_of((*LOSSES, *PAIR_LOSSES))] = "ppo"
-    """`ppo`, `gspo`, `cispo` or `file.py:name`. With `algorithm=dpo`, it is `dpo`, `ipo` or `simpo`."""
+    """`ppo`, `gspo`, `cispo`, `sapo`, `gmpo`, `reinforce`, `clip_cov`, `kl_cov` or `file.py:name`. With `algorithm=dpo`, it is `dpo`, `ipo` or `simpo`."""  # noqa: E501
     beta: Positive | None = None
     """The scale of a pair's margin under `algorithm=dpo`. By default 0.1, or 2 for `simpo`."""
     simpo_gamma: Amount = 0.5
@@ -60,15 +100,25 @@ class AlgorithmSettings(Section):
     ] = "token-mean"
     """How the tokens' losses become one number."""
     clip_low: Fraction = 0.2
-    """The importance ratio is clipped at 1 - `clip_low` from below."""
+    """The importance ratio is clipped at 1 - `clip_low` from below; in `gmpo`, at exp(-`clip_low`)."""
     clip_high: Amount = 0.2
-    """The importance ratio is clipped at 1 + `clip_high` from above."""
+    """The importance ratio is clipped at 1 + `clip_high` from above; in `gmpo`, at exp(`clip_high`)."""
     clip_dual: Annotated[Amount, Field(gt=1)] = 3.0
     """In the `ppo` loss, a penalised token whose importance ratio is above this is left alone."""
+    sapo_temperatures: tuple[Positive, Positive] = (1.0, 1.05)
+    """How fast the `sapo` loss's gradient fades as the ratio leaves 1, for a positive and for a negative advantage."""
+    cov_fraction: Annotated[Positive, Field(le=1)] = 2e-4
+    """The share of an update's tokens, and at least one, that the `clip_cov` and `kl_cov` losses restrain."""
+    cov_bounds: Annotated[tuple[Weight, Weight], AfterValidator(_ascending)] = (1.0, 5.0)
+    """`clip_cov` draws them from the tokens whose covariance of advantage and log-probability is between these."""
+    cov_kl_coef: Amount = 0.1
+    """Weight of the penalty that `kl_cov` puts on them."""
     correction: Literal["token", "sequence", "score_centering", "token_score_centering", "ratio", "none"] = "token"
     """How the sampler's lag is allowed for: by a weight (decoupled PPO), centering, both, or in the clipped ratio."""
     correction_cap: Positive = 2.0
     """The highest weight under `token`, `sequence` and `token_score_centering` correction."""
+    rejection: Annotated[dict[str, Positive | tuple[Positive, Positive]], AfterValidator(_rejection_rules)] = {}
+    """Rejection sampling: a token gets no policy loss if its lag is out of bounds, as in `{token_k1: [0.5, 2]}`."""
     centering_top_k: Count | None = None
     """How many of the sampler's likeliest tokens score centering reads. By default `rollout.top_k` up to 256, or 32."""
     mask_replay: bool = True

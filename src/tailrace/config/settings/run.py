@@ -171,6 +171,16 @@ class Settings(Section):
         return self.algorithm.advantage == "gae" and self.policy_coef > 0
 
     @property
+    def has_greedy_baseline(self) -> bool:
+        """Whether each training prompt also gets a greedy response, for ReMax."""
+        return self.algorithm.advantage == "remax" and self.policy_coef > 0
+
+    @property
+    def responses_per_prompt(self) -> int:
+        """How many are generated in training."""
+        return self.rollout.group_size + int(self.has_greedy_baseline)
+
+    @property
     def has_reference(self) -> bool:
         if self.supervised:
             return self.algorithm.name == "dpo" and self.algorithm.loss != "simpo"

@@ -36,6 +36,7 @@ def start_driver(
     settings, training = plan.settings, isinstance(how, RolloutSettings)
     engine = start_engine(plan)
     request = _usual_request(plan, how, chat, training)
+    with_greedy = training and settings.has_greedy_baseline
     source: Source
     if settings.agent.given:
         from tailrace.rollout.agent.source import AgentSource  # which needs the agents extra
@@ -43,9 +44,9 @@ def start_driver(
         codec = agent_codec(plan, how, chat, engine, training=training)
         source = AgentSource(engine, codec, how.group_size, settings)
     elif settings.multi_turn:
-        source = EnvironmentSource(request, how.group_size, chat, settings)
+        source = EnvironmentSource(request, how.group_size, chat, settings, with_greedy=with_greedy)
     else:
-        source = SingleTurnSource(request, how.group_size)
+        source = SingleTurnSource(request, how.group_size, with_greedy)
     if not settings.agent.given and (model := model_of(engine)) and model.encoder:
         source = WithPromptImages(source, model.encoder)
     release_freed_memory()
