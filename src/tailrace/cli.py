@@ -231,7 +231,7 @@ def from_verl(
     from tailrace.verl import convert
 
     with _exit_status():
-        conversion = convert(words)
+        conversion = convert(words, check_model=True)
         for note in conversion.notes:
             print(printable(str(note)), file=sys.stderr)
         print(conversion.yaml(), end="")

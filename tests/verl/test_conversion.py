@@ -1,6 +1,5 @@
 import re
 import shlex
-import signal
 from collections import Counter
 from operator import attrgetter
 from pathlib import Path
@@ -9,9 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from ruamel.yaml import YAML
-from typer.testing import CliRunner
 
-from tailrace.cli import app
 from tailrace.config import describe, load_settings
 from tailrace.config.conflicts import training_conflicts
 from tailrace.device import KINDS
@@ -52,13 +49,6 @@ def load(conversion, *overrides):
 
 def refused(text):
     return {note.key: note.text for note in convert(words(text)).notes if note.verdict == "refused"}
-
-
-@pytest.fixture
-def from_verl():
-    handler = signal.getsignal(signal.SIGTERM)
-    yield lambda *words: CliRunner().invoke(app, ["from-verl", *words])
-    signal.signal(signal.SIGTERM, handler)
 
 
 @pytest.mark.parametrize(
@@ -181,7 +171,44 @@ MAPPED = {
     "C.bypass_mode=True C.loss_type=reinforce C.rollout_is=token C.rollout_is_threshold=3": (
         "algorithm.correction=ratio algorithm.loss=cispo algorithm.clip_low=1 algorithm.clip_high=2"
     ),
-    "C.bypass_mode=True C.loss_type=reinforce": "algorithm.loss=cispo algorithm.clip_low=0 algorithm.clip_high=0",
+    "C.bypass_mode=True C.loss_type=reinforce": "algorithm.loss=reinforce",
+    GRPO + "A.policy_loss.loss_mode=sapo A.tau_neg=2 A.clip_ratio_high=0.28": (
+        "algorithm.name=sapo algorithm.sapo_temperatures=[1,2] algorithm.aggregation=seq-mean-token-mean"
+    ),
+    GRPO + "A.policy_loss.loss_mode=geo_mean A.clip_ratio_low=0.4": (
+        "algorithm.name=gmpo algorithm.clip_low=0.4 algorithm.clip_high=0.2 algorithm.aggregation=seq-mean-token-mean"
+    ),
+    GRPO + "A.policy_loss={loss_mode:clip_cov,clip_cov_ratio:0.01,clip_cov_ub:3,kl_cov_ratio:0.5}": (
+        "algorithm.loss=clip_cov algorithm.cov_fraction=0.01 algorithm.cov_bounds=[1,3]"
+    ),
+    GRPO + "A.policy_loss={loss_mode:kl_cov,clip_cov_ratio:0.01,kl_cov_ratio:0.002,ppo_kl_coef:1}": (
+        "algorithm.loss=kl_cov algorithm.cov_fraction=0.002 algorithm.cov_kl_coef=1"
+    ),
+    "algorithm.adv_estimator=gpg A.policy_loss.loss_mode=gpg R.n=5": "algorithm.name=gpg algorithm.loss=reinforce",
+    "algorithm.adv_estimator=remax algorithm.use_kl_in_reward=True": "algorithm.name=remax rollout.group_size=1",
+    "C.bypass_mode=True C.rollout_rs='token_k1,seq_max_k2' C.rollout_rs_threshold='0.6_1.6,2.5'": (
+        'algorithm.correction=ratio algorithm.rejection={"token_k1":[0.6,1.6],"seq_max_k2":2.5}'
+    ),
+    "C.rollout_rs='token_k2,seq_sum_k1' C.rollout_rs_threshold=2": 'algorithm.rejection={"token_k2":2,"seq_sum_k1":2}',
+    # These bounds are on the weight, and those of k1 on its inverse.
+    "C.rollout_is=token C.rollout_is_threshold=0.5_5.0": (
+        'algorithm.correction=token algorithm.correction_cap=5 algorithm.rejection={"token_k1":[0.2,2]}'
+    ),
+    "C.bypass_mode=True C.rollout_is=token C.rollout_is_threshold=0.5_5.0": "algorithm.rejection={}",
+    NODES + VLLM + "data.image_key=images": "model.train_vision=true rollout.engine=builtin train.shards=1",
+    NODES + "data.image_key=images A.freeze_vision_tower=True": "model.train_vision=false train.shards=16",
+    VLLM + "+data.mm_processor_kwargs.max_pixels=9 M.lora_rank=8": "model.train_vision=false rollout.engine=builtin",
+    VLLM + "A.freeze_vision_tower=False": "model.train_vision=false rollout.engine=vllm",
+    "reward_model.enable=True reward_model.model.path=rm": "reward.model=rm reward.function=null",
+    OVERLONG
+    + "+O.len=9 reward.reward_model={enable:true,model_path:rm}": "reward.model=rm algorithm.overlong_penalty=0",
+    "A.fsdp_config.optimizer_offload=True": "train.offload_optimizer=true",
+    "+A.optim.override_optimizer_config.optimizer_cpu_offload=True": "train.offload_optimizer=true",
+    "critic.fsdp.optimizer_offload=True A.megatron.optimizer_offload=False": "train.offload_optimizer=false",
+    VLLM + "A.megatron.router_replay.mode=R3 R.enable_rollout_routing_replay=True": (
+        "algorithm.routing_replay=true rollout.engine=builtin"
+    ),
+    VLLM + "R.enable_rollout_routing_replay=True": "algorithm.routing_replay=false rollout.engine=vllm",
     OVERLONG + "+O.len=200": "algorithm.overlong_penalty=1 algorithm.overlong_buffer=null",
     OVERLONG + "+O.len=300": "algorithm.overlong_penalty=1 algorithm.overlong_buffer=300",
     # The slope begins at 900 tokens, and has fallen by a quarter at the limit of 1000.
@@ -232,7 +259,7 @@ def test_a_launch_gives_these_settings(launch):
         ("data.train_bach_size=8", "data.train_bach_size", "data.train_batch_size?"),
         ("M.use_ligr=True", "M.use_ligr", "actor_rollout_ref.model.use_liger?"),
         ("reward_model.reward_manger=dapo", "reward_model.reward_manger", "reward_model.reward_manager?"),
-        ("algorithm.adv_estimator=remax", "algorithm.adv_estimator", "rloo"),
+        ("algorithm.adv_estimator=opo", "algorithm.adv_estimator", "rloo"),
         ("algorithm.adv_estimator=grpo", "R.n", "verl's default"),
         ("R.top_p=2", "R.top_p", "rollout.top_p cannot be 2"),
         ("data.train_batch_size=64", "A.ppo_mini_batch_size", "multiple"),
@@ -240,12 +267,23 @@ def test_a_launch_gives_these_settings(launch):
         ("A.optim.lr_warmup_steps_ratio=0.1", "A.optim.lr_warmup_steps_ratio", "lr_warmup_steps"),
         ("A.optim.lr_scheduler_type=cosine A.optim.num_cycles=2", "A.optim.num_cycles", "once"),
         ("algorithm.use_kl_in_reward=True algorithm.kl_ctrl.type=adaptive", "algorithm.kl_ctrl.type", "fixed"),
-        ("C.rollout_rs=token_k1 C.rollout_rs_threshold=2", "C.rollout_rs", "rejection"),
-        ("C.rollout_is=token C.rollout_is_threshold=0.5_2.0", "C.rollout_is_threshold", "bounds"),
+        ("C.rollout_rs=geometric C.rollout_rs_threshold=2", "C.rollout_rs", "seq_mean_"),
+        ("C.rollout_rs=token_k2 C.rollout_rs_threshold=1.0_2.0", "C.rollout_rs", "only an upper bound"),
+        ("C.rollout_rs=token_k1 C.rollout_rs_threshold=0.5", "C.rollout_rs", "at least 1"),
+        ("C.rollout_rs=token_k1", "C.rollout_rs_threshold", "one threshold"),
+        ("C.rollout_is=token C.rollout_is_threshold=2.0_0.5", "C.rollout_is_threshold", "lower and an upper"),
+        ("A.policy_loss={loss_mode:clip_cov,clip_cov_lb:9}", "A.policy_loss.clip_cov_lb", "lower bound"),
+        ("A.veomni.router_replay.mode=R2", "A.veomni.router_replay.mode", "R3"),
+        ("data.image_key=pictures", "data.image_key", "rename"),
+        ("reward_model.enable=True", "reward.reward_model.model_path", "needs one"),
         ("trainer.critic_warmup=5", "trainer.critic_warmup", "value head"),
         ("M.path=a critic.model.path=b", "critic.model.path", "another model"),
         (GRPO + OVERLONG + "+O.len=9 algorithm.filter_groups.enable=True", "algorithm.filter_groups.metric", "acc"),
-        ("reward_model.enable=True reward_model.model.path=rm", "reward_model.enable", "reward.model"),
+        (
+            "reward_model={enable:true,model_path:m} custom_reward_function.path=r",
+            "reward_model.enable",
+            "reward.judge",
+        ),
         ("R.multi_turn.enable=True R.multi_turn.tool_config_path=t.yaml", "R.multi_turn.tool_config_path", "tools.md"),
         ("+M.override_config.rope_theta=5", "M.override_config.rope_theta", "config.json"),
         (TEACHER + "D.use_policy_gradient=True", "D.use_policy_gradient", "k1"),
@@ -332,6 +370,7 @@ def test_no_argument_that_the_engine_refuses_is_passed_on():
 KEYS = [*DEFAULTS, *RENAMED, "data.custom_cls.path", "no.such.key", f"{SHORT['T']}.b.key"]
 VALUES = ["0", "1", "4", "-1", "0.5", "True", "False", "null", "x", "token", "[a]", "[", "$X", "${data.seed}", "{}"]
 BASES = ["", GRPO, TEACHER, ASYNC, OVERLONG, "trainer.v1.trainer_mode=separate_async", "C.bypass_mode=True"]
+BASES += ["data.image_key=images A.policy_loss.loss_mode=clip_cov C.rollout_is=token C.rollout_rs=token_k1"]
 BASES += ["model_engine=veomni", "data.val_files=null", NODES + VLLM, NODES + OWN_POOL + TEACHER]
 
 
@@ -361,6 +400,7 @@ def test_sizes_can_be_overridden_afterwards():
 
 def test_the_yaml_of_a_clusters_launch_runs_on_one_device(tmp_path):
     launch = NODES + VLLM + "R.tensor_model_parallel_size=4 R.enforce_eager=True trainer.device=npu"
+    launch += " A.fsdp_config.optimizer_offload=True"
     (file := tmp_path / "run.yaml").write_text(convert(words(launch)).yaml())
     assert load_settings(file) == load(convert(words("")))
     assert "device=npu devices=16 launcher=ray" in file.read_text().splitlines()[-1]

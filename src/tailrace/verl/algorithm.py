@@ -1,6 +1,8 @@
-"""Advantages, losses, KL terms and the off-policy correction."""
+"""Advantages, losses, KL terms and routing replay."""
 
-from tailrace.verl.keys import ACTOR, CORRECTION, MODEL, OPTIM
+from tailrace.config.settings import UNCLIPPED_LOSSES
+from tailrace.verl.correction import CAP, LOSS_TYPE, WEIGHTS, highest_weight, map_correction, uses_reinforce
+from tailrace.verl.keys import ACTOR, MODEL, OPTIM, POLICY_LOSS, ROLLOUT
 from tailrace.verl.launch import Launch
 
 ADVANTAGES = {
@@ -11,27 +13,43 @@ ADVANTAGES = {
     "reinforce_plus_plus": "reinforce_plus_plus",
     "reinforce_plus_plus_baseline": "reinforce_plus_plus_baseline",
     "gae": "gae",
+    "gpg": "gpg",
+    "remax": "remax",
 }
-LOSSES = {"vanilla": "ppo", "gspo": "gspo", "cispo": "cispo"}
+LOSSES = {
+    "vanilla": "ppo",
+    "gspo": "gspo",
+    "cispo": "cispo",
+    "sapo": "sapo",
+    "geo_mean": "gmpo",
+    "gpg": "reinforce",
+    "clip_cov": "clip_cov",
+    "kl_cov": "kl_cov",
+}
+_CHOSEN = "tokens are chosen over the whole update by the sampler's log-probabilities, not in each micro-batch"
+_DIFFERENCES = {
+    "gmpo": "the mean is over the responses of the whole update, not of each micro-batch",
+    "clip_cov": _CHOSEN,
+    "kl_cov": _CHOSEN,
+}
 ESTIMATORS = {"k3": "k3", "low_var_kl": "k3", "k1": "k1", "kl": "k1", "k2": "k2", "mse": "k2", "abs": "abs"}
 CRITIC_KNOBS = "enable model.* optim.* ppo_* forward_* loss_* grad_clip shuffle use_dynamic_bsz data_loader_seed"
 
-LOSS_MODE = f"{ACTOR}.policy_loss.loss_mode"
-BYPASS, LOSS_TYPE = f"{CORRECTION}.bypass_mode", f"{CORRECTION}.loss_type"
-WEIGHTS, CAP = f"{CORRECTION}.rollout_is", f"{CORRECTION}.rollout_is_threshold"
+LOSS_MODE = f"{POLICY_LOSS}.loss_mode"
 
 
 def map_algorithm(launch: Launch) -> None:
     _advantage(launch)
-    _correction(launch)
-    if launch[BYPASS] and launch.choice(LOSS_TYPE, ("ppo_clip", "reinforce")) == "reinforce":
+    map_correction(launch)
+    if uses_reinforce(launch):
         _reinforce(launch)
     else:
-        _clipped_loss(launch)
+        _policy_loss(launch)
     _aggregation(launch)
     _kl_loss(launch)
     _kl_reward(launch)
     _filter(launch)
+    _routing_replay(launch)
     launch.copy("algorithm.entropy_coef", f"{ACTOR}.entropy_coeff")
 
 
@@ -67,31 +85,33 @@ def _critic(launch: Launch) -> None:
     launch.skip(shared, "trainer.critic_warmup", *(f"critic.{name}" for name in CRITIC_KNOBS.split()))
 
 
-def _correction(launch: Launch) -> None:
-    if launch[BYPASS]:
-        launch.put("algorithm.correction", "ratio", BYPASS, LOSS_TYPE)
-        launch.skip("in bypass mode the clipped ratio is against the sampler, and there are no weights", WEIGHTS, CAP)
-        return
-    launch.skip("it applies in bypass mode only", LOSS_TYPE)
-    lagging = launch.settings["max_staleness"] and launch.settings.get("train.publish_every", 1) > 1
-    remark = "the old policy is that at the start of each step, not at the last sync" if lagging else ""
-    if launch[WEIGHTS] is None:
-        launch.put("algorithm.correction", "none", BYPASS, WEIGHTS, remark=remark)
-        launch.skip("rollout_is is not set", CAP)
-    else:
-        level = launch.choice(WEIGHTS, ("token", "sequence"))
-        launch.put("algorithm.correction", level, WEIGHTS, BYPASS, remark=remark)
-        launch.copy("algorithm.correction_cap", CAP)
-
-
-def _clipped_loss(launch: Launch) -> None:
+def _policy_loss(launch: Launch) -> None:
     loss = LOSSES[launch.choice(LOSS_MODE, LOSSES)]
-    launch.put("algorithm.loss", loss, LOSS_MODE)
+    launch.put("algorithm.loss", loss, LOSS_MODE, remark=_DIFFERENCES.get(loss, ""))
+    if loss in UNCLIPPED_LOSSES:
+        launch.skip(f"{launch[LOSS_MODE]} has no clip", f"{ACTOR}.clip_ratio", f"{ACTOR}.clip_ratio_*")
+    else:
+        _clip(launch, loss)
+    if loss == "sapo":
+        keys = f"{ACTOR}.tau_pos", f"{ACTOR}.tau_neg"
+        launch.put("algorithm.sapo_temperatures", [launch[key] for key in keys], *keys)
+    elif loss == "clip_cov":
+        launch.copy("algorithm.cov_fraction", f"{POLICY_LOSS}.clip_cov_ratio")
+        keys = f"{POLICY_LOSS}.clip_cov_lb", f"{POLICY_LOSS}.clip_cov_ub"
+        launch.put("algorithm.cov_bounds", [launch[key] for key in keys], *keys)
+    elif loss == "kl_cov":
+        launch.copy("algorithm.cov_fraction", f"{POLICY_LOSS}.kl_cov_ratio")
+        launch.copy("algorithm.cov_kl_coef", f"{POLICY_LOSS}.ppo_kl_coef")
+
+
+def _clip(launch: Launch, loss: str) -> None:
     for side in ("low", "high"):
         own = f"{ACTOR}.clip_ratio_{side}"
         keys = (own,) if launch[own] is not None else (f"{ACTOR}.clip_ratio", own)
-        # A ratio is positive, so a lower bound below 0 is the same as 0.
-        launch.put(f"algorithm.clip_{side}", min(launch[keys[0]], 1.0) if side == "low" else launch[keys[0]], *keys)
+        width = launch[keys[0]]
+        if side == "low" and loss != "gmpo":  # a ratio is positive, but GMPO clips its logarithm
+            width = min(width, 1.0)
+        launch.put(f"algorithm.clip_{side}", width, *keys)
     launch.skip("verl reads it only where clip_ratio_low or clip_ratio_high is null", f"{ACTOR}.clip_ratio")
     if loss == "ppo":
         launch.copy("algorithm.clip_dual", f"{ACTOR}.clip_ratio_c")
@@ -99,20 +119,26 @@ def _clipped_loss(launch: Launch) -> None:
 
 
 def _reinforce(launch: Launch) -> None:
-    """-w A log p with w = min(ratio, cap) is CISPO with no lower bound; with w = 1, CISPO with both bounds at 1."""
+    """-w A log p with w = min(ratio, cap) is CISPO with no lower bound."""
     if launch[WEIGHTS] not in (None, "token"):
         launch.refuse(WEIGHTS, "with loss_type=reinforce, only token weights have an equivalent")
-    launch.put("algorithm.loss", "cispo", LOSS_TYPE)
-    launch.put("algorithm.clip_low", 1.0 if launch[WEIGHTS] else 0.0, WEIGHTS)
-    launch.put("algorithm.clip_high", round(launch[CAP] - 1, 12) if launch[WEIGHTS] else 0.0, CAP, WEIGHTS)
+    launch.put("algorithm.loss", "cispo" if launch[WEIGHTS] else "reinforce", LOSS_TYPE)
+    if launch[WEIGHTS]:
+        launch.put("algorithm.clip_low", 1.0, WEIGHTS)
+        launch.put("algorithm.clip_high", round(highest_weight(launch) - 1, 12), CAP, WEIGHTS)
     launch.skip("loss_type=reinforce takes its place", LOSS_MODE, f"{ACTOR}.clip_ratio", f"{ACTOR}.clip_ratio_*")
 
 
 def _aggregation(launch: Launch) -> None:
     mode, scale = f"{ACTOR}.loss_agg_mode", f"{ACTOR}.loss_scale_factor"
-    launch.copy("algorithm.aggregation", mode)
-    reason = "seq-mean-token-sum-norm divides by the answers' token limit, and no other mode has a factor"
-    if launch[mode] == "seq-mean-token-sum-norm" and launch[scale] not in (None, launch["data.max_response_length"]):
+    if launch.settings["algorithm.loss"] in ("sapo", "gmpo") and launch[mode] != "seq-mean-token-mean":
+        remark = "this loss is always averaged that way, and here any KL or entropy term is too"
+        launch.put("algorithm.aggregation", "seq-mean-token-mean", mode, LOSS_MODE, remark=remark)
+    else:
+        launch.copy("algorithm.aggregation", mode)
+    reason = "seq-mean-token-sum-norm divides by the responses' token limit, and no other mode has a factor"
+    is_scaled = launch.settings["algorithm.aggregation"] == "seq-mean-token-sum-norm"
+    if is_scaled and launch[scale] not in (None, launch["data.max_response_length"]):
         launch.refuse(scale, reason)
     launch.skip(reason, scale)
 
@@ -158,3 +184,15 @@ def _filter(launch: Launch) -> None:
     if launch[metric] not in ("acc", "score", *penalised) or penalised.get(launch[metric]):
         launch.refuse(metric, f"{reason}; give acc")
     launch.skip(reason, metric)
+
+
+def _routing_replay(launch: Launch) -> None:
+    record = f"{ROLLOUT}.enable_rollout_routing_replay"
+    modes = launch.matching(f"{ACTOR}.router_replay.mode", f"{ACTOR}.*.router_replay.mode")
+    replaying = [key for key in modes if launch[key] == "R3"]
+    for key in modes:
+        if launch[key] not in ("R3", "disabled", None):
+            launch.refuse(key, "only the experts that sampled a token are replayed: give R3, or disabled")
+    if replaying:
+        launch.put("algorithm.routing_replay", True, *replaying, record)
+    launch.skip("it replays nothing unless the actor's router_replay.mode is R3", *modes, record)

@@ -13,20 +13,24 @@ from tailrace.verl.algorithm import map_algorithm
 from tailrace.verl.command import read_command
 from tailrace.verl.distillation import map_distillation
 from tailrace.verl.engine import map_engine
-from tailrace.verl.inputs import map_data, map_model, map_reward, map_sampling
+from tailrace.verl.inputs import map_data, map_model, map_reward, map_sampling, map_vision
 from tailrace.verl.launch import Launch
 from tailrace.verl.leftovers import judge_leftovers
 from tailrace.verl.machines import map_machines
 from tailrace.verl.notes import Note, Verdict
 from tailrace.verl.output import as_words, essentials, to_yaml
 from tailrace.verl.schedule import map_schedule
+from tailrace.verl.tools import map_tools
+from tailrace.verl.trainable import judge_model
 
 # The algorithm comes after the reward and the schedule, whose settings it reads. The machines read everyone's.
 STAGES = (
     map_model,
     map_data,
+    map_vision,
     map_reward,
     map_sampling,
+    map_tools,
     map_schedule,
     map_algorithm,
     map_distillation,
@@ -39,6 +43,7 @@ _HARDWARE: tuple[str, ...] = (
     "launcher",
     "train.workers",
     "train.shards",
+    "train.offload_optimizer",
     "distill.workers",
     "rollout.workers",
 )
@@ -61,7 +66,8 @@ class Conversion:
         return to_yaml(portable) + (f"{_HINT}\n#   {as_words(hardware)}\n" if hardware else "")
 
 
-def convert(words: Iterable[str]) -> Conversion:
+def convert(words: Iterable[str], *, check_model: bool = False) -> Conversion:
+    """`check_model` reads the model's config.json, from the Hugging Face hub if that is where it is."""
     launch = Launch(read_command(words))
     for stage in STAGES:
         stage(launch)
@@ -69,6 +75,8 @@ def convert(words: Iterable[str]) -> Conversion:
     for setting, reason in ineffective.in_training(_valid_settings(launch)).items():
         launch.withdraw(setting, reason)
     _check(launch)
+    if check_model:
+        judge_model(launch, _valid_settings(launch))
     written = essentials(launch.settings)
     return Conversion(written, sorted(launch.notes(written), key=lambda note: list(Verdict).index(note.verdict)))
 

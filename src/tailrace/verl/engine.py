@@ -1,14 +1,15 @@
-"""Which engine generates the answers, and the arguments that go to vLLM."""
+"""Which engine generates the responses, and the arguments that go to vLLM."""
 
 from typing import Any
 
+from tailrace.verl.inputs import has_images
 from tailrace.verl.keys import ROLLOUT
 from tailrace.verl.launch import Launch
 
 SPLIT = f"{ROLLOUT}.tensor_model_parallel_size"
 _ARGUMENTS = f"{ROLLOUT}.engine_kwargs.vllm"
 
-# Arguments that would change the answers, with the values at which they do not.
+# Arguments that would change the responses, with the values at which they do not.
 _CHANGING: dict[str, tuple[Any, ...]] = {
     "dtype": ("auto", "bfloat16"),
     "kv_cache_dtype": ("auto", "bfloat16"),
@@ -34,9 +35,8 @@ _WITHHELD = {
 
 def map_engine(launch: Launch) -> None:
     name, eager = f"{ROLLOUT}.name", f"{ROLLOUT}.enforce_eager"
-    if launch[name] != "vllm":
-        reason = f"the built-in engine generates the answers, each on one device, unless {name} is vllm"
-        launch.skip(reason, name, SPLIT, eager)
+    if cause := _why_not_vllm(launch, name):
+        launch.skip(f"the built-in engine generates the responses, each on one device, {cause}", name, SPLIT, eager)
         return
     launch.copy("rollout.engine", name)
     if SPLIT in launch:
@@ -46,6 +46,16 @@ def map_engine(launch: Launch) -> None:
     launch.skip("that is vLLM's default", eager)
     for key in launch.matching(f"{_ARGUMENTS}.*"):
         _argument(launch, key)
+
+
+def _why_not_vllm(launch: Launch, name: str) -> str:
+    if launch[name] != "vllm":
+        return f"unless {name} is vllm"
+    if has_images(launch):
+        return "since vLLM is not given images"
+    if "algorithm.routing_replay" in launch.settings:
+        return "since routing replay needs the experts that it chose"
+    return ""
 
 
 def _argument(launch: Launch, key: str) -> None:

@@ -1,7 +1,10 @@
-"""The model, the prompts, the rewards and the sampling."""
+"""The model, the prompts and their images, the rewards and the sampling."""
 
-from tailrace.verl.keys import FUNCTION, MODEL, OVERLONG, ROLLOUT, VAL
+from tailrace.verl.keys import ACTOR, FUNCTION, MODEL, OVERLONG, ROLLOUT, VAL
 from tailrace.verl.launch import Launch
+
+IMAGES = "data.image_key"
+_REWARD_MODEL = "reward.reward_model"
 
 
 def map_model(launch: Launch) -> None:
@@ -12,6 +15,7 @@ def map_model(launch: Launch) -> None:
     else:
         launch.put("run_dir", "/".join(["checkpoints", *(launch[name] for name in names)]), *names, folder)
     launch.copy("model.path", f"{MODEL}.path")
+    launch.copy("model.trust_remote_code", f"{MODEL}.trust_remote_code")
 
     rank, alpha, targets = f"{MODEL}.lora_rank", f"{MODEL}.lora_alpha", f"{MODEL}.target_modules"
     launch.copy("lora.rank", rank)
@@ -44,6 +48,24 @@ def map_data(launch: Launch) -> None:
     launch.skip("the tokenizer's own template is used", template)
 
 
+def has_images(launch: Launch) -> bool:
+    """The data is not read, so only a key that is about images can tell."""
+    return bool(launch[IMAGES] or launch.matching("data.mm_processor_kwargs.*"))
+
+
+def map_vision(launch: Launch) -> None:
+    frozen = f"{ACTOR}.freeze_vision_tower"
+    if not has_images(launch):
+        launch.skip(f"the prompts are taken to be text; if they have images, give {IMAGES}=images", IMAGES, frozen)
+        return
+    if launch[IMAGES] not in ("images", "image", None):
+        launch.refuse(IMAGES, "images are read from the column `images` or `image`; rename yours")
+    if launch.settings["lora.rank"]:
+        launch.put("model.train_vision", False, IMAGES, frozen, remark="the vision tower gets no adapters")
+    else:
+        launch.put("model.train_vision", not launch[frozen], IMAGES, frozen)
+
+
 def map_reward(launch: Launch) -> None:
     path, name = f"{FUNCTION}.path", f"{FUNCTION}.name"
     if launch[path]:
@@ -53,24 +75,39 @@ def map_reward(launch: Launch) -> None:
         launch.put("reward.function", f"{place}:{launch[name]}", path, name)
         _spread(launch, "reward.kwargs", f"{FUNCTION}.reward_kwargs")
     else:
-        reason = "no function's path is given, so each row's data_source chooses a built-in scorer"
+        reason = "no function's path is given, so a reward model or else a built-in scorer gives the rewards"
         launch.skip(reason, path, name, f"{FUNCTION}.reward_kwargs*")
-    if launch[model := "reward.reward_model.enable"]:
-        launch.refuse(
-            model, "it is not converted; set reward.model for a classifier, or reward.judge for a served judge"
-        )
-    launch.skip("there is no reward model", model)
+    _reward_model(launch)
     manager = "reward.reward_manager.name"
     launch.choice(manager, ("naive", "dapo", "prime", "remote"))
-    launch.skip("each answer is scored by one call of the function, in a pool of processes", manager)
+    launch.skip("each response is scored by one call of the function, in a pool of processes", manager)
     _overlong_penalty(launch, manager)
+
+
+def _reward_model(launch: Launch) -> None:
+    switch, path = f"{_REWARD_MODEL}.enable", f"{_REWARD_MODEL}.model_path"
+    launch.skip("there is no reward model", switch, path)
+    if not launch[switch]:
+        return
+    if launch[f"{FUNCTION}.path"]:
+        launch.refuse(
+            switch,
+            "verl serves it for your function to call at reward_router_address. Leave it out, and set reward.judge "
+            "or reward.model, or serve it yourself and give that address in reward_kwargs",
+        )
+    elif not launch[path]:
+        launch.refuse(path, "the reward model needs one")
+    else:
+        launch.put("reward.model", launch[path], path, switch)
 
 
 def _overlong_penalty(launch: Launch, manager: str) -> None:
     enable, length, factor = (f"{OVERLONG}.{name}" for name in ("enable", "len", "penalty_factor"))
     end = "reward.reward_kwargs.max_resp_len"
-    if launch[manager] != "dapo" or not launch[enable]:
-        reason = "verl applies the overlong penalty only if it is enabled and the reward manager is dapo"
+    if launch[manager] != "dapo" or not launch[enable] or "reward.model" in launch.settings:
+        reason = (
+            "verl applies the overlong penalty only if it is enabled, by the dapo manager, and to a function's score"
+        )
         launch.skip(reason, enable, length, factor, end)
         return
     # verl's slope may end before or after the token limit. The same line, cut at the limit, gives the same rewards.
@@ -95,10 +132,8 @@ def map_sampling(launch: Launch) -> None:
         launch.skip(f"{usual} sets the limit", own)
     total = f"{ROLLOUT}.max_model_len"
     if launch[total] and launch[total] < launch["data.max_prompt_length"] + launch["data.max_response_length"]:
-        launch.refuse(total, "it cuts answers short of data.max_response_length; lower that or the prompts' limit")
-    launch.skip("the limits on prompts and answers decide it", total)
-    turns = f"{ROLLOUT}.multi_turn.max_assistant_turns"
-    launch.skip("there are no tools yet; give it as tools.max_turns when you add them, as in docs/tools.md", turns)
+        launch.refuse(total, "it cuts responses short of data.max_response_length; lower that or the prompts' limit")
+    launch.skip("the limits on prompts and responses decide it", total)
 
     if launch[f"{VAL}.do_sample"] and launch[f"{VAL}.temperature"]:
         launch.copy("eval.group_size", f"{VAL}.n")
@@ -107,7 +142,7 @@ def map_sampling(launch: Launch) -> None:
         remark = "verl 0.9 samples even without do_sample; to do so here, give do_sample=True"
         keys = f"{VAL}.temperature", f"{VAL}.do_sample"
         launch.put("eval.temperature", 0.0, *keys, remark=remark if launch[keys[0]] else "")
-        launch.skip("validation is greedy, so a prompt has one answer", f"{VAL}.n", f"{VAL}.top_[kp]")
+        launch.skip("validation is greedy, so a prompt has one response", f"{VAL}.n", f"{VAL}.top_[kp]")
 
 
 def _distribution(launch: Launch, section: str, source: str, *switch: str) -> None:

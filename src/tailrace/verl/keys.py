@@ -5,8 +5,10 @@ from typing import Any
 MODEL = "actor_rollout_ref.model"
 ACTOR = "actor_rollout_ref.actor"
 OPTIM = f"{ACTOR}.optim"
+POLICY_LOSS = f"{ACTOR}.policy_loss"
 ROLLOUT = "actor_rollout_ref.rollout"
 VAL = f"{ROLLOUT}.val_kwargs"
+TURNS = f"{ROLLOUT}.multi_turn"
 CORRECTION = "algorithm.rollout_correction"
 FUNCTION = "reward.custom_reward_function"
 OVERLONG = "reward.reward_kwargs.overlong_buffer_cfg"
@@ -25,10 +27,12 @@ _SECTIONS: dict[str, dict[str, Any]] = {
         "val_max_samples": -1,
         "shuffle": True,
         "seed": int,
+        "image_key": str,
     },
     MODEL: {
         "path": "~/models/deepseek-llm-7b-chat",
         "custom_chat_template": str,
+        "trust_remote_code": False,
         "enable_gradient_checkpointing": True,
         "lora_rank": 0,
         "lora_alpha": 16.0,
@@ -39,7 +43,9 @@ _SECTIONS: dict[str, dict[str, Any]] = {
         "ppo_epochs": 1,
         "use_dynamic_bsz": False,
         "ppo_max_token_len_per_gpu": 16384,
-        "policy_loss.loss_mode": "vanilla",
+        "freeze_vision_tower": False,
+        "tau_pos": 1.0,
+        "tau_neg": 1.05,
         "clip_ratio": 0.2,
         "clip_ratio_low": 0.2,
         "clip_ratio_high": 0.2,
@@ -51,6 +57,14 @@ _SECTIONS: dict[str, dict[str, Any]] = {
         "kl_loss_coef": 0.001,
         "kl_loss_type": "low_var_kl",
         "fsdp_config.fsdp_size": -1,
+    },
+    POLICY_LOSS: {
+        "loss_mode": "vanilla",
+        "clip_cov_ratio": 2e-4,
+        "clip_cov_lb": 1.0,
+        "clip_cov_ub": 5.0,
+        "kl_cov_ratio": 2e-4,
+        "ppo_kl_coef": 0.1,
     },
     OPTIM: {
         "lr": 1e-6,
@@ -82,9 +96,14 @@ _SECTIONS: dict[str, dict[str, Any]] = {
         "max_model_len": int,
         "max_num_seqs": 256,
         "max_num_batched_tokens": 8192,
-        "multi_turn.max_assistant_turns": int,
         "nnodes": 1,
         "n_gpus_per_node": 8,
+    },
+    TURNS: {
+        "function_tool_path": str,
+        "max_assistant_turns": int,
+        "max_user_turns": int,
+        "max_tool_response_length": 256,
     },
     VAL: {"n": 1, "do_sample": False, "temperature": 0.0, "top_k": -1, "top_p": 1.0},
     "algorithm": {
@@ -99,13 +118,21 @@ _SECTIONS: dict[str, dict[str, Any]] = {
         "filter_groups.enable": False,
         "filter_groups.metric": "reward",
     },
-    CORRECTION: {"bypass_mode": False, "loss_type": "ppo_clip", "rollout_is": str, "rollout_is_threshold": 2.0},
+    CORRECTION: {
+        "bypass_mode": False,
+        "loss_type": "ppo_clip",
+        "rollout_is": str,
+        "rollout_is_threshold": "2.0",
+        "rollout_rs": str,
+        "rollout_rs_threshold": str,
+    },
     "critic": {"enable": bool, "model.path": str, "optim.lr": 1e-5, "cliprange_value": 0.5},
     "reward": {
         "num_workers": 8,
         "reward_manager.name": "naive",
         "reward_kwargs.max_resp_len": int,
         "reward_model.enable": False,
+        "reward_model.model_path": str,
     },
     FUNCTION: {"path": str, "name": "compute_score"},
     OVERLONG: {"enable": False, "len": 0, "penalty_factor": 0.0},
@@ -169,6 +196,7 @@ RENAMED = {
     "reward_model.reward_loop_source": "reward.reward_manager.source",
     "reward_model.num_workers": "reward.num_workers",
     "reward_model.sandbox_fusion": "reward.sandbox_fusion",
+    "reward_model.model.path": "reward.reward_model.model_path",
     "reward_model": "reward.reward_model",
     "reward_manager": "reward.reward_manager",
     "sandbox_fusion": "reward.sandbox_fusion",
@@ -177,6 +205,7 @@ RENAMED = {
     "rollout.total_epochs": "trainer.total_epochs",
     "rollout.nnodes": f"{ROLLOUT}.nnodes",
     "rollout.n_gpus_per_node": f"{ROLLOUT}.n_gpus_per_node",
+    f"{ACTOR}.model_engine": "model_engine",
     f"{ACTOR}.grad_clip": f"{OPTIM}.clip_grad",
     f"{OPTIM}.warmup_style": f"{OPTIM}.lr_scheduler_type",
     f"{OPTIM}.lr_decay_style": f"{OPTIM}.lr_scheduler_type",

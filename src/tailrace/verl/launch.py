@@ -93,7 +93,10 @@ class Launch:
         """`keys` decided the value. The remark goes with the first of them."""
         self.settings[setting], self.sources[setting] = value, keys
         if remark:
-            self._remarks[keys[0]].append(remark)
+            self.remark(keys[0], remark)
+
+    def remark(self, key: str, text: str) -> None:
+        self._remarks[key].append(text)
 
     def copy(self, setting: str, key: str, remark: str = "") -> None:
         self.put(setting, self[key], key, remark=remark)

@@ -10,20 +10,19 @@ from tailrace.verl.launch import Launch
 from tailrace.verl.notes import show
 
 OFF: tuple[Any, ...] = (None, False, [], {})  # False also stands for 0
-TOOLS = "tools and environments are plain Python functions and classes here, or MCP servers; see docs/tools.md"
+TOOLS = "verl's classes do not run here; give plain functions in function_tool_path, or see docs/tools.md"
 LOOPS = "an agent loop is agent.function here, which calls the model through OpenAI's API; see docs/agents.md"
 AGENTS = ("single_turn_agent", "partial_single_turn_agent", "tool_agent", "async_partial_tool_agent")
 
 # The keys' patterns, the values at which they change nothing, and why any other value is refused.
 UNSUPPORTED: list[tuple[str, tuple[Any, ...], str]] = [
-    ("*.tool_config_path *.function_tool_path *.interaction_config_path", OFF, TOOLS),
+    ("*.tool_config_path *.interaction_config_path", OFF, TOOLS),
     ("*.agent_loop_config_path", OFF, LOOPS),
     ("*.custom_async_server.* *.agent_loop_manager_class *.multi_turn.completion_callback", OFF, LOOPS),
     (f"{ROLLOUT}.agent.default_agent_loop", AGENTS, LOOPS),
     ("reward.sandbox_fusion.url", OFF, "the code scorer has a local sandbox, so remove this; see docs/code.md"),
     ("reward.reward_manager.source", (None, "register"), "there are no reward managers; use reward.function"),
     ("data.reward_fn_key", ("data_source",), "the column data_source chooses the scorer"),
-    ("data.image_key", ("images", "image", None), "images are read from the column `images` or `image`; rename yours"),
     ("data.train_max_samples", (-1, *OFF), "every row of the training files is used; cut the files"),
     ("data.custom_cls.* data.datagen.* data.sampler.*", OFF, "prompts come from files, in order or shuffled"),
     ("trainer.v1.sampler.custom_sampler.* trainer.v1.sampler.sampler_kwargs*", OFF, "there are no custom samplers"),
@@ -35,11 +34,10 @@ UNSUPPORTED: list[tuple[str, tuple[Any, ...], str]] = [
     (f"{MODEL}.exclude_modules", OFF, "list the layers that do get an adapter in target_modules"),
     (f"{MODEL}.lora_adapter_path {MODEL}.lora.adapter_path", OFF, "leave it out, and give the adapter as model.path"),
     (f"{MODEL}.lora.rank", OFF, "Megatron's adapters are on fused layers; give lora_rank and lora_alpha"),
-    ("*.moe_aux_loss_coeff *.moe_z_loss_coeff", OFF, "there are no auxiliary losses on the router"),
+    ("*.moe_aux_loss_coeff *.moe_z_loss_coeff", OFF, "the router's only loss is algorithm.router_loss_coef"),
     ("*.mtp.enable*", OFF, "there is no multi-token prediction"),
     ("*.qat.enable *.quantization *.quantization_config_file *.fp8", OFF, "there is no quantisation"),
     ("*.qat_implementation", ("none", *OFF), "there is no quantisation"),
-    ("*.router_replay.mode *.enable_rollout_routing_replay", ("disabled", *OFF), "expert routing is not replayed"),
     ("actor_rollout_ref.ref.model actor_rollout_ref.ref.model.path", OFF, "the reference is the starting model"),
     (
         f"{ROLLOUT}.dtype *.fsdp_config.dtype *.megatron.dtype",
@@ -47,12 +45,12 @@ UNSUPPORTED: list[tuple[str, tuple[Any, ...], str]] = [
         "model.dtype sets one precision for sampling and training: bfloat16 or float32",
     ),
     (f"{ROLLOUT}.do_sample", (True,), "training always samples"),
-    (f"{ROLLOUT}.ignore_eos", OFF, "an answer always ends at an end-of-sequence token"),
+    (f"{ROLLOUT}.ignore_eos", OFF, "a response always ends at an end-of-sequence token"),
     (f"{ROLLOUT}.repetition_penalty", (1, None), "there is no repetition penalty"),
     (f"{ROLLOUT}.use_fire_sampling", OFF, "there is no FIRE sampling"),
-    (f"{ROLLOUT}.over_sample_rate", OFF, "slow answers are not aborted; see train.slow_groups"),
+    (f"{ROLLOUT}.over_sample_rate", OFF, "slow responses are not aborted; see train.slow_groups"),
     (f"{ROLLOUT}.logprobs_mode", ("processed_logprobs",), "log-probabilities always include the temperature"),
-    (f"{ROLLOUT}.skip_rollout {ROLLOUT}.skip.enable skip.*.enable", OFF, "answers are never replayed from a dump"),
+    (f"{ROLLOUT}.skip_rollout {ROLLOUT}.skip.enable skip.*.enable", OFF, "responses are never replayed from a dump"),
     (f"{OPTIM}.optimizer", ("AdamW", "adamw", "adam"), "the optimiser is AdamW"),
     (f"{OPTIM}.optimizer_impl", ("torch.optim",), "the optimiser is torch's AdamW"),
     (f"{OPTIM}.eps {OPTIM}.override_optimizer_config.*eps", (1e-8,), "AdamW's epsilon is 1e-8"),
@@ -64,9 +62,9 @@ UNSUPPORTED: list[tuple[str, tuple[Any, ...], str]] = [
     ("async_training.compute_prox_log_prob", OFF, f"give {CORRECTION}.bypass_mode=False in its place"),
     (f"{ACTOR}.tis_imp_ratio_cap", (-1, *OFF), f"give {CORRECTION}.rollout_is=token and its threshold instead"),
     (f"{CORRECTION}.use_policy_gradient", OFF, "give loss_type=reinforce in its place"),
-    (f"{CORRECTION}.rollout_rs {CORRECTION}.rollout_token_veto_threshold", OFF, "there is no rejection sampling"),
+    (f"{CORRECTION}.rollout_token_veto_threshold", OFF, "give rollout_rs=seq_max_k2 and its threshold instead"),
     (f"{CORRECTION}.rollout_is_batch_normalize", OFF, "importance weights are not normalised"),
-    ("algorithm.use_pf_ppo", OFF, "answers are not resampled by their rewards"),
+    ("algorithm.use_pf_ppo", OFF, "responses are not resampled by their rewards"),
     (f"{DISTILL}.policy_loss_mode", ("vanilla",), "distillation has no policy loss settings of its own"),
     (f"{DISTILL}.clip_ratio*", (0.2,), "distillation has no policy loss settings of its own"),
     (
@@ -82,7 +80,7 @@ EXCEPTIONS = {
     "going beyond the model's positions only brings a warning; if its RoPE scaling reads this, edit config.json": """
         *.override_config.max_position_embeddings *.override_config.model_config.max_position_embeddings
     """,
-    "the optimiser's state stays on the device, in float32": """
+    "the optimiser's state is in float32, and train.offload_optimizer moves all of it to host memory or none": """
         *.override_optimizer_config.*offload* *.override_optimizer_config.*use_precision_aware_optimizer
         *.override_optimizer_config.pin_cpu_* *.override_optimizer_config.*_dtype
         *.override_optimizer_config.store_param_remainders
@@ -116,12 +114,12 @@ NOT_NEEDED = {
         algorithm.filter_groups.max_inflight_gen_batches trainer.v1.sampler.sync_refill_failed_groups
     """,
     "rows are read and tokenised as they are reached": """
-        data.return_* data.dataloader_num_workers data.validation_shuffle *.use_shm
+        data.return_* data.dataloader_num_workers data.validation_shuffle data.function_tool_path *.use_shm
     """,
     "the model's own processor prepares the images in the column `images` or `image`": "data.image_*",
     "rows with video or audio are refused": "data.video_key data.audio_key",
-    "a vision tower is frozen unless you set model.train_vision=true": "*.freeze_vision_tower",
-    "no code is run from a model's repository; transformers has to know the model": "*.trust_remote_code",
+    f"{ACTOR}.freeze_vision_tower decides it": "*.freeze_vision_tower",
+    f"{MODEL}.trust_remote_code decides it for every model": "*.trust_remote_code",
     "tokens are packed without padding, and train.micro_batch_tokens bounds a pass": """
         *_micro_batch_size *_micro_batch_size_per_gpu *.log_prob_use_dynamic_bsz *.log_prob_max_token_len_per_gpu
         *.use_remove_padding *.pad_to_length *.use_prefix_grouper trainer.balance_batch
@@ -147,19 +145,19 @@ NOT_NEEDED = {
         {MODEL}.lora.* *.mtp *.mtp.* *.qat *.qat.* *.router_replay.* reward.sandbox_fusion.* skip.* {ROLLOUT}.skip.*
         {ROLLOUT}.skip_dump_dir reward.reward_manager.module.* {OPTIM}.muon_* {OPTIM}.lr_wsd_*
     """,
-    "there is no reward model: a function scores the answers, beside generation": """
-        reward.reward_model.model.* reward.reward_model.rollout.* reward.reward_model.model_path
+    "any reward model is whole on one device, in a worker of its own, and reads its own chat template": """
+        reward.reward_model.model.* reward.reward_model.rollout.*
         reward.reward_model.nnodes reward.reward_model.n_gpus_per_node reward.reward_model.enable_resource_pool
         reward.reward_model.micro_batch_size* reward.reward_model.max_length reward.reward_model.use_*
         reward.reward_model.forward_* reward.reward_model.launch_reward_fn_async reward.reward_model.reward_loop_*
     """,
-    "the optimiser's state stays on the device, in float32": f"""
+    "the optimiser's state is in float32": f"""
         {OPTIM}.*_dtype {OPTIM}.use_layer_wise_distributed_optimizer
     """,
-    "answers have several turns once tools.functions or tools.environment is set; see docs/tools.md": f"""
+    "calls are read in the model's own format once there are tools; see docs/tools.md": f"""
         {ROLLOUT}.multi_turn.*
     """,
-    "an unfinished answer always goes on with new weights, and max_staleness bounds its oldest token": """
+    "an unfinished response always goes on with new weights, and max_staleness bounds its oldest token": """
         async_training.partial_rollout
     """,
     "a group that would be too old is waited for, unless train.slow_groups is drop": "*.max_off_policy_strategy",
@@ -170,7 +168,7 @@ NOT_NEEDED = {
         trainer.val_before_train async_training.use_trainer_do_validate
     """,
     "to validate without training, run `tailrace eval` on this YAML": "trainer.val_only",
-    "answers are written to samples/ in run_dir": """
+    "responses are written to samples/ in run_dir": """
         trainer.log_val_generations trainer.rollout_data_dir trainer.validation_data_dir
     """,
     "a run always resumes from its run_dir; name a new one to start afresh": "trainer.resume_mode",

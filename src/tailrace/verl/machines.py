@@ -1,7 +1,7 @@
-"""Nodes, devices, shards and loggers. None changes the update."""
+"""Nodes, devices, shards, offloading and loggers. None changes the update."""
 
 from tailrace.verl.engine import SPLIT
-from tailrace.verl.keys import ACTOR, MODEL, ROLLOUT, TEACHERS
+from tailrace.verl.keys import ACTOR, MODEL, OPTIM, ROLLOUT, TEACHERS
 from tailrace.verl.launch import Launch
 
 # Each entry is a reason, and the patterns of the keys that it explains.
@@ -13,7 +13,7 @@ NOT_NEEDED = {
     "the reference is held whole on one device, or with adapters is the trainers' own model": """
         actor_rollout_ref.ref.strategy actor_rollout_ref.ref.fsdp_config.*
     """,
-    "train.shards splits the trained model by FSDP2, a layer at a time; see also train.offload_optimizer": """
+    "train.shards splits the trained model by FSDP2, a layer at a time, and only the optimiser can be offloaded": """
         *.strategy *.fsdp_config.* *.fsdp.* *.enable_activation_offload *.use_precision_aware_optimizer
     """,
     "transformers defines the model, and Tailrace's own trainer trains it": """
@@ -28,7 +28,7 @@ NOT_NEEDED = {
         {ROLLOUT}.skip_tokenizer_init {ROLLOUT}.disable_log_stats {ROLLOUT}.router_config_path
         {ROLLOUT}.agent.num_workers {ROLLOUT}.limit_images async_training.concurrent_samples_per_replica
     """,
-    f"only arguments for vLLM are passed on, and only if {ROLLOUT}.name is vllm": f"{ROLLOUT}.engine_kwargs*",
+    "only arguments for vLLM are passed on, and only if it is the engine": f"{ROLLOUT}.engine_kwargs*",
     "an engine never sleeps: it keeps its weights and cache while the trainers work": f"""
         {ROLLOUT}.free_cache_engine {ROLLOUT}.multi_stage_wake_up {ROLLOUT}.enable_sleep_mode
     """,
@@ -42,7 +42,7 @@ NOT_NEEDED = {
         actor_rollout_ref.hybrid_engine async_training.use_dynamic_resource_scheduling async_training.dynamic_schedule_*
         trainer.v1.separate_async.hybrid_rollout.*
     """,
-    "log.prometheus_port serves the run's metrics, and `tailrace report` shows its workers and answers": f"""
+    "log.prometheus_port serves the run's metrics, and `tailrace report` shows its workers and responses": f"""
         {ROLLOUT}.prometheus.* {ROLLOUT}.trace.* {ROLLOUT}.moe_load_balance_metrics_interval
     """,
 }
@@ -55,6 +55,7 @@ def map_machines(launch: Launch) -> None:
     engines = _TRAINER if colocated else ROLLOUT
     teachers = [_TEACHER] if _teachers(launch) else []
     _trainers(launch)
+    _offload(launch)
     _engines(launch, engines)
     _launcher(launch, list(dict.fromkeys([_TRAINER, engines, *teachers])))
     if not colocated:
@@ -98,7 +99,21 @@ def _trainers(launch: Launch) -> None:
     shards = workers if launch[key] < 0 else min(launch.count(key), workers)
     if workers % shards:
         launch.refuse(key, f"it should divide the number of trainers, which is {workers}")
-    launch.put("train.shards", shards, key)
+    if shards > 1 and launch.settings.get("model.train_vision"):
+        remark = (
+            f"a model whose vision tower is trained is not sharded; to shard it, give {ACTOR}.freeze_vision_tower=True"
+        )
+        launch.put("train.shards", 1, key, remark=remark)
+    else:
+        launch.put("train.shards", shards, key)
+
+
+def _offload(launch: Launch) -> None:
+    names = "optimizer_offload", "offload_policy", "enable_fsdp_offload"
+    patterns = *(f"{ACTOR}.*.{name}" for name in names), f"{OPTIM}.override_optimizer_config.optimizer_cpu_offload"
+    if keys := [key for key in launch.matching(*patterns) if launch[key] is True]:
+        remark = "the weights that compute, and their gradients, stay on the device"
+        launch.put("train.offload_optimizer", True, *keys, remark=remark)
 
 
 def _engines(launch: Launch, pool: str) -> None:

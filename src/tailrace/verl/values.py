@@ -62,6 +62,4 @@ def _typed(value: Any, key: str) -> Any:
             return kind(value)
     elif type(value) is kind:
         return value
-    if key.endswith("rollout_is_threshold"):
-        raise ValueError("weights are capped at one number; there are no lower and upper bounds that zero them")
     raise ValueError(f"it should be {_KINDS[kind]}")
