@@ -1,4 +1,4 @@
-"""Teach SmolLM2-135M-Instruct one-step word problems, and show its answers before and after.
+"""Teach SmolLM2-135M-Instruct one-step word problems, and show its responses before and after.
 
 python recipes/demo.py [KEY=VALUE]...
 """
@@ -39,7 +39,7 @@ def problems(tellings: int = 1) -> tuple[list[dict[str, object]], list[dict[str,
 
 
 def reward(solution_str: str, ground_truth: str, extra_info: dict[str, object]) -> float:
-    """1 when the answer ends by itself and its last number is right."""
+    """1 when the response ends by itself and its last number is right."""
     return 0.0 if extra_info["truncated"] else numeric(solution_str, ground_truth)
 
 
@@ -61,12 +61,10 @@ def main() -> None:
     for old, new in zip(before[:4], after[:4], strict=True):
         print(f"\n{old['prompt']}  ({old['ground_truth']})")
         for when, sample in (("before", old), ("after", new)):
-            answer = sample["answers"][0]
-            print(f"  {when:<6} {'right' if answer['reward'] else 'wrong'}  {answer['text']!r}")
+            response = sample["answers"][0]
+            print(f"  {when:<6} {'right' if response['reward'] else 'wrong'}  {response['text']!r}")
     print(f"\nHeld-out accuracy: {first['val/score']:.0%} before, {last['val/score']:.0%} after.")
-    print(
-        f"Answers cut off at the token limit: {first['val/truncated']:.0%} before, {last['val/truncated']:.0%} after."
-    )
+    print(f"Responses cut off at the limit: {first['val/truncated']:.0%} before, {last['val/truncated']:.0%} after.")
     if "val/kl" in last:
         print(f"KL to the teacher, a token: {first['val/kl']:.3f} before, {last['val/kl']:.3f} after.")
     print(f"Took {time.monotonic() - began:.0f} s.")

@@ -1,5 +1,5 @@
-# Distil SmolLM2-360M-Instruct into SmolLM2-135M-Instruct on the student's own answers to GSM8K's questions (OpenAI, MIT
-# licence), on a laptop. val/kl is the divergence on held-out questions.
+# Distil SmolLM2-360M-Instruct into SmolLM2-135M-Instruct on the student's own responses to GSM8K's questions (OpenAI,
+# MIT licence), on a laptop. val/kl is the divergence on held-out questions.
 #
 #     tailrace train recipes/distill.yaml
 run_dir: runs/distill

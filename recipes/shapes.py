@@ -83,7 +83,7 @@ def main() -> None:
     blanked = {"val": run_dir / "blanked.jsonl"}
     blind = tailrace.evaluate(*sources, model=run_dir / "model", data=blanked, reward=reward)
     print(f"With the images blanked: {blind['val/score']:.1%}. Chance is {1 / len(COLOURS):.0%}.")
-    print(f"Took {time.monotonic() - began:.0f} s. To see the pictures and the answers: tailrace report {run_dir}")
+    print(f"Took {time.monotonic() - began:.0f} s. To see the pictures and responses: tailrace report {run_dir}")
 
 
 if __name__ == "__main__":

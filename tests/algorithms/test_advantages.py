@@ -25,7 +25,7 @@ def test_no_difference_gives_exact_zeros(rewards, dtype, baseline):
 
 
 def test_a_group_of_one_is_refused():
-    with pytest.raises(ValueError, match="at least two answers"):
+    with pytest.raises(ValueError, match="at least two responses"):
         standardised(torch.ones(1))
 
 

@@ -208,7 +208,7 @@ def test_later_turns_go_on_with_their_own_draws_across_new_weights(start, model)
 
 def test_the_smallest_pool_finishes_what_fits_and_refuses_the_rest_at_once(start, model):
     engine = start(model(), "rollout.kv_tokens=400")
-    with pytest.raises(InputError, match="a prompt of 302 tokens with an answer of 100 needs"):
+    with pytest.raises(InputError, match="a prompt of 302 tokens with a response of 100 needs"):
         engine.add(Request(tiny.tokens(302), 100))
     requests = [Request(tiny.tokens(300), 100), *group(tiny.tokens(120, 1), 4, 20)]
     completions = check(engine, tiny.reference(model()), requests, tolerance=2e-5)

@@ -29,7 +29,7 @@ def test_only_a_long_streak_of_a_dispensable_part_is_fatal():
     for _ in range(255):
         assert failures.record(0, ERROR) == [(0, ERROR)]
         failures.settle()
-    with pytest.raises(RunError, match="256 answers in a row"):
+    with pytest.raises(RunError, match="256 responses in a row"):
         failures.record(0, ERROR)
 
 
@@ -46,5 +46,5 @@ def test_a_long_streak_is_fatal_and_a_score_ends_it(failure):
     failures = Failures()
     for reply in [SCORED, *[failure] * 255] * 2:
         assert failures.record(0, reply) == [(0, reply)]
-    with pytest.raises(RunError, match=f"256 answers in a row. {failure.reason}"):
+    with pytest.raises(RunError, match=f"256 responses in a row. {failure.reason}"):
         failures.record(0, failure)

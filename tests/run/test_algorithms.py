@@ -103,4 +103,4 @@ def test_a_teacher_that_does_not_fit_is_refused_or_warned_of(run, tiny_model, ca
         with pytest.raises(tailrace.InputError, match=message):
             tailrace.train(*run.words, distill={"teacher": teacher})
     tailrace.train(*run.words, "train.steps=1", "distill.loss=k1", distill=tiny_model(eos_token_id=7))
-    assert "end an answer with different tokens, [2, 7] and [2]" in caplog.text
+    assert "end a response with different tokens, [2, 7] and [2]" in caplog.text

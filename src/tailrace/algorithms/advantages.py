@@ -7,7 +7,7 @@ from torch import Tensor
 def centred(rewards: Tensor) -> Tensor:
     """R - mean: Dr. GRPO."""
     if len(rewards) < 2:
-        raise ValueError("a group baseline needs at least two answers")
+        raise ValueError("a group baseline needs at least two responses")
     # Equal rewards give exact zeros. Their own mean may be off by a rounding error, which a division would magnify.
     differences = rewards.double() - rewards[0].double()
     return (differences - differences.mean()).float()

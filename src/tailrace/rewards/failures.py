@@ -33,7 +33,7 @@ class Failures(Generic[Key]):
             return [*released, (key, reply)]
         self._streak += reply.score.problem is not None
         if self._streak >= LONGEST_STREAK:
-            raise RunError(f"{self._name} failed on {self._streak} answers in a row. {reply.reason}")
+            raise RunError(f"{self._name} failed on {self._streak} responses in a row. {reply.reason}")
         if not self._holds or reply.score.problem != "error":
             return [(key, reply)]
         self._held.append((key, reply))

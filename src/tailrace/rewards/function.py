@@ -37,7 +37,7 @@ class Reward:
             for name in ("completions", "completion_ids")
         )
         if taken := [name for name in (GROUP_ARGUMENTS if takes_group else _ARGUMENTS) if name in kwargs]:
-            raise InputError(f"reward.kwargs cannot set {taken[0]}, which comes with each answer")
+            raise InputError(f"reward.kwargs cannot set {taken[0]}, which comes with each response")
         if takes_group:  # what else it declares are columns, which only a row can show
             columns = [name for name, each in parameters.items() if each.kind is not each.VAR_KEYWORD]
             offered = [name for name in columns if name not in kwargs]

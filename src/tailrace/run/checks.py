@@ -155,7 +155,7 @@ def _fetch_teacher(path: str, settings: Settings, student: Any, stops: frozenset
         )
     if own_stops != stops:
         log.warning(
-            "%s end an answer with different tokens, %s and %s, so the student may unlearn how to stop",
+            "%s end a response with different tokens, %s and %s, so the student may unlearn how to stop",
             *(sides, sorted(own_stops), sorted(stops)),
         )
     return folder, fit

@@ -28,9 +28,9 @@ from tailrace.rundir.prompt_record import PromptRecord
 log = logging.getLogger(__name__)
 
 _HOPELESS = {
-    "filtered": "were filtered, since all the answers in each were equally right or wrong. The prompts are too easy or "
+    "filtered": "were filtered, since the responses in each were equally right or wrong. The prompts are too easy or "
     "too hard for the model, or the reward cannot tell them apart: turn off algorithm.filter_groups and read samples/",
-    "failed": "got no score for any answer. The reward function returns None, fails or exceeds reward.timeout_s, or "
+    "failed": "got no score for any response. The reward function returns None, fails or exceeds reward.timeout_s, or "
     "the environment or the agent fails, as an earlier warning shows",
 }
 _SKIPPED = {

@@ -83,8 +83,8 @@ def _algorithm(settings: Settings) -> Iterator[str]:
         yield f"algorithm.loss={algorithm.loss} compares pairs from the data, and needs algorithm=dpo {preset}"
     if rollout.group_size == 1 and settings.policy_coef and algorithm.advantage in GROUP_BASELINES:
         yield (
-            f"rollout.group_size is 1, but algorithm.advantage={algorithm.advantage} {preset} compares the answers of "
-            "a group with each other: use at least 2"
+            f"rollout.group_size is 1, but algorithm.advantage={algorithm.advantage} {preset} compares the responses "
+            "of a group with each other: use at least 2"
         )
     if settings.has_greedy_baseline and settings.agent.given:
         yield (
@@ -131,7 +131,7 @@ def _distillation(settings: Settings) -> Iterator[str]:
     distill = settings.distill
     if distill.response_key is None:
         return
-    given = f"distill.response_key={distill.response_key} trains on answers from the data"
+    given = f"distill.response_key={distill.response_key} trains on responses from the data"
     if not distill.teacher:
         yield f"{given}, but distill.teacher is not set"
         return
@@ -154,7 +154,7 @@ def _distillation(settings: Settings) -> Iterator[str]:
 def _responses(settings: Settings) -> Iterator[str]:
     if not (settings.rewarded or settings.distill.teacher or settings.supervised):
         advice = ". For the agent's own rewards, leave reward.function out" if settings.agent.given else ""
-        yield f"reward.function is none and distill.teacher is not set, so nothing says what a good answer is{advice}"
+        yield f"reward.function is none and distill.teacher is not set, so nothing says which response is good{advice}"
     yield from _reward_parts(settings)
     yield from _agent(settings)
     rollout = settings.rollout
@@ -169,7 +169,7 @@ def _responses(settings: Settings) -> Iterator[str]:
         yield "reward.kwargs does nothing: reward.function is not set, so tools.environment gives the rewards"
     if settings.eval.group_size > 1 and not settings.eval.temperature and not settings.episodes_differ:
         yield (
-            f"eval.group_size={settings.eval.group_size} asks for several answers, but eval.temperature is 0, "
+            f"eval.group_size={settings.eval.group_size} asks for several responses, but eval.temperature is 0, "
             "so they would all be the same"
         )
 

@@ -175,7 +175,7 @@ class Engine:
 def check_fit(window: Window, capacity: int, prompt_tokens: int, response_tokens: int) -> None:
     if (needed := slots_needed(window, prompt_tokens, response_tokens)) > capacity:
         raise InputError(
-            f"a prompt of {prompt_tokens} tokens with an answer of {response_tokens} needs {needed} tokens of KV "
+            f"a prompt of {prompt_tokens} tokens with a response of {response_tokens} needs {needed} tokens of KV "
             f"memory, and the pool holds {capacity}: raise rollout.kv_tokens, or lower data.max_prompt_tokens or "
             "rollout.max_response_tokens"
         )

@@ -61,7 +61,7 @@ class VllmEngine:
 
         if (needed := len(request.tokens) + request.max_tokens) > self._context:
             raise InputError(
-                f"a prompt of {len(request.tokens)} tokens with an answer of {request.max_tokens} needs {needed} "
+                f"a prompt of {len(request.tokens)} tokens with a response of {request.max_tokens} needs {needed} "
                 f"positions, and vLLM has {self._context}: raise data.max_prompt_tokens"
             )
         id = next(self._ids)
