@@ -2,6 +2,8 @@
 
 import queue
 import resource
+import select
+import socket
 import subprocess
 import sys
 import weakref
@@ -235,6 +237,19 @@ def test_closing_ends_requests_and_frees_the_port(session, caplog):
     endpoint.close()
     Endpoint("tiny", 64, port=port).close()
     assert not caplog.records
+
+
+def test_a_request_that_comes_while_the_model_loads_is_not_told_that_its_key_is_wrong(session):
+    endpoint = Endpoint("tiny", 64, wait_for_key=True)
+    port = int(endpoint.url.rpartition(":")[2])
+    with socket.create_connection(("127.0.0.1", port), PATIENCE) as early:
+        early.sendall(b"GET /v1/models HTTP/1.1\r\nHost: any\r\nx-api-key: chosen\r\n\r\n")
+        assert select.select([early], [], [], 0.3)[0] == []
+        endpoint.open(session, "chosen")
+        assert early.recv(12) == b"HTTP/1.1 200"
+    endpoint.close()
+    for _ in range(2):  # one that never got a key frees its port too
+        Endpoint("tiny", 64, port=port, wait_for_key=True).close()
 
 
 def test_the_exchange_needs_no_web_framework():

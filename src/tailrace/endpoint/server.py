@@ -20,9 +20,14 @@ _IDLE_SECONDS = 120
 
 
 class Endpoint:
-    """Listens from the moment that it is made. Any thread may call its methods."""
+    """Listens from the moment that it is made. Any thread may call its methods.
 
-    def __init__(self, model: str, context_tokens: int, host: str = "127.0.0.1", port: int = 0) -> None:
+    With `wait_for_key`, requests wait until the first `open`, so a client that knows its key early is not refused.
+    """
+
+    def __init__(
+        self, model: str, context_tokens: int, host: str = "127.0.0.1", port: int = 0, *, wait_for_key: bool = False
+    ) -> None:
         allow_many_connections()
         listener = _listen(host, port)
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
@@ -40,6 +45,9 @@ class Endpoint:
         )
         config.load()
         self._server = uvicorn.Server(config)
+        self._accepting = threading.Event()
+        if not wait_for_key:
+            self._accepting.set()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._serve, args=(listener,), name="endpoint", daemon=True)
         self._thread.start()
@@ -53,6 +61,7 @@ class Endpoint:
         grant = Grant(session)
         if self._grants.setdefault(key, grant) is not grant:
             raise InputError("that API key is in use already")
+        self._accepting.set()
         return key
 
     def revoke(self, key: str) -> None:
@@ -68,10 +77,12 @@ class Endpoint:
         for key in list(self._grants):
             self.revoke(key)
         self._server.should_exit = True
+        self._accepting.set()
         if threading.current_thread() is not self._thread:
             self._thread.join(timeout=5)
 
     def _serve(self, listener: socket.socket) -> None:
+        self._accepting.wait()
         with listener, asyncio.Runner(loop_factory=lambda: self._loop) as runner:
             runner.run(self._server.serve([listener]))
 

@@ -40,7 +40,9 @@ def serve(settings: Settings, port: int, key: str | None, announce: Callable[[st
             replace(plan, models=models, layout={_ENGINE: (0,)}), _ENGINE, partial(print, file=sys.stderr)
         )
         chat = open_chat(plan, settings.rollout.stop)
-        with closing(Endpoint(settings.model.path, context_tokens(plan), agent.host, port)) as endpoint:
+        # It listens before the model is loaded, so that a port that is taken is reported at once.
+        endpoint = Endpoint(settings.model.path, context_tokens(plan), agent.host, port, wait_for_key=True)
+        with closing(endpoint):
             engine = start_engine(plan)
             codec = agent_codec(plan, settings.rollout, chat, engine, training=False)
             limits = Limits(held=agent.max_concurrent, remembered_tokens=REMEMBERED_TOKENS)
