@@ -13,7 +13,7 @@ TRANSFORMERS_4 := .venv/transformers-4/installed
 # TORCH=cpu takes PyTorch's own build without CUDA, and TORCH=cu126 and the like a build for that version of CUDA.
 TORCH_BUILD := $(if $(TORCH),--torch-backend=$(TORCH))
 
-.PHONY: install demo quick test test-gpu wheels test-lowest test-vllm peers lint resolve
+.PHONY: install demo quick test test-installed test-gpu wheels test-lowest test-vllm peers lint resolve
 
 install: $(DEV)
 
@@ -49,6 +49,11 @@ quick: $(DEV) $(TRANSFORMERS_4)
 # One process more than CI has cores, since many tests wait for a deadline.
 test: $(DEV) $(TRANSFORMERS_4)
 	$(BIN)/python tests/sealed.py --if-possible $(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
+
+# Follows each guide in a new environment that has only what the guide names. The git URL is of the latest commit.
+test-installed: $(DEV)
+	$(if $(TORCH),UV_TORCH_BACKEND=$(TORCH)) $(BIN)/pytest tests/guides --timeout 0 --installed-from wheel $(ARGS)
+	$(if $(TORCH),UV_TORCH_BACKEND=$(TORCH)) $(BIN)/pytest tests/guides --timeout 0 --installed-from git $(ARGS)
 
 # For a bare machine: it installs nothing, and uses the Python that is there.
 test-gpu:

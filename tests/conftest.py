@@ -24,7 +24,7 @@ torch.set_num_threads(1)  # the models are tiny, and tests run side by side
 
 # A test that uses one of these, directly or through another fixture such as `run`, is left out of `make quick`.
 # The first two start whole runs, and the rest start processes that each import torch.
-SLOW_FIXTURES = {"launcher", "room", "spawn", "serve", "two", "old"}
+SLOW_FIXTURES = {"launcher", "room", "spawn", "serve", "two", "old", "follow"}
 
 
 @pytest.fixture(scope="session")
@@ -114,6 +114,7 @@ def pytest_runtest_setup(item):
 
 def pytest_addoption(parser):
     parser.addoption("--all-backends", action="store_true", help="fail, not skip, what needs an extra or sealed.py")
+    parser.addoption("--installed-from", choices=["wheel", "git"], help="follow each guide in a new environment")
 
 
 @pytest.fixture(autouse=True)

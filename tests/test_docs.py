@@ -20,7 +20,7 @@ from typer.testing import CliRunner
 import tailrace
 from tailrace import rewards
 from tailrace.cli import app
-from tailrace.config import Reader, load_settings
+from tailrace.config import Reader, describe, load_settings
 from tailrace.config.conflicts import training_conflicts
 from tailrace.queue.settings import Settings as QueueSettings
 from tailrace.rewards.builtin import SCORERS
@@ -29,7 +29,8 @@ from tailrace.tools import ToolPool
 from tests.run.harness import REWARDS
 
 ROOT = Path(__file__).parents[1]
-PAGES = {page.stem: page for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+PAGES = {page.stem: page for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/*.md")]}
+PAGES |= {f"guides/{page.stem}": page for page in ROOT.glob("docs/guides/*.md")}  # tests/guides/ runs their commands
 MODELS = "HuggingFaceTB/SmolLM2-135M-Instruct", "Qwen/Qwen2.5-0.5B-Instruct"
 TEACHERS = "HuggingFaceTB/SmolLM2-360M-Instruct", "models/maths", "models/coder"
 BRIEF = ["train.steps=1", "train.groups_per_step=4", "rollout.group_size=4", "rollout.max_response_tokens=8"]
@@ -218,7 +219,7 @@ def test_the_public_interface_is_what_the_manual_lists():
     text, listed = PAGES["stability"].read_text(), {}
     for module, names in re.findall(r"^\| (?:\[`(\S+)`\]\S+ )?\| (`.*) \|$", text, re.MULTILINE):
         listed.setdefault(module or [*listed][-1], []).extend(re.findall(r"`(\w+)`", names))
-    assert [*listed] == ["tailrace", "tailrace.rewards", "tailrace.queue", "tailrace.comm"]
+    assert [*listed] == ["tailrace", "tailrace.rewards", "tailrace.comm", "tailrace.queue"]
     assert {name: getattr(rewards, name) for name in listed.pop("tailrace.rewards")} == SCORERS
     for module, names in listed.items():
         assert sorted(names) == sorted(importlib.import_module(module).__all__)
@@ -235,7 +236,26 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in headings}
-    assert page == "README" or f"(docs/{page}.md)" in PAGES["README"].read_text()
+    assert page == "README" or f"({PAGES[page].relative_to(ROOT)})" in PAGES["README"].read_text()
+
+
+def test_the_source_points_to_pages_that_exist():
+    named = {name for file in ROOT.glob("src/**/*.py") for name in re.findall(r"docs/(\S+)\.md", file.read_text())}
+    assert "stability" in named and named <= PAGES.keys()
+
+
+def test_the_settings_that_the_pages_name_exist():
+    """The pages that compare Tailrace with other programs also name the settings of those."""
+    keys = {key for key, _ in describe()}
+    sections = "|".join({key.partition(".")[0] for key in keys if "." in key})
+    text = "".join(page.read_text() for name, page in PAGES.items() if name not in ("verl", "trl", "benchmarks"))
+    named = set(re.findall(rf"`((?:{sections})(?:\.[a-z_]+)+)[`=:]", text))
+    settings = {name for name in named if not re.search(r"\.(py|yaml|jsonl?|csv|parquet|safetensors|replaced)$", name)}
+    # A name may also be a section, or an entry of a setting that is a mapping.
+    known = {
+        name for name in settings for key in keys if f"{key}.".startswith(f"{name}.") or name.startswith(f"{key}.")
+    }
+    assert len(settings) > 100 and settings == known
 
 
 def test_the_demo_holds_out_what_it_says():
