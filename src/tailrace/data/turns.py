@@ -83,7 +83,7 @@ class TurnWriter:
         if shared != context:
             shared = re.sub(r"<[^<>\s]*\Z", "", shared)  # two different tags begin alike
         if QUESTION["content"] not in shared:
-            raise ValueError("the chat template writes a question differently once it has an answer")
+            raise ValueError("the chat template writes a question differently once it has a response")
         return whole[len(shared) :]
 
     def _opener_that_stops(self, role: str) -> str:

@@ -42,7 +42,7 @@ class DataSettings(Section):
     completion_key: str = "completion"
     """With `algorithm=sft`, the column that holds what the model should write after the prompt."""
     answer_key: str = "answer"
-    """The column that holds the right answer, in files that are not in verl's layout."""
+    """The column that holds the ground truth, in files that are not in verl's layout."""
     max_prompt_tokens: Count = 1024
     """Prompts that are longer, chat template included, are skipped and counted."""
     max_val_prompts: Count | None = None
