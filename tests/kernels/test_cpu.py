@@ -145,6 +145,26 @@ def test_attention_equals_one_dense_mask(dtype, heads, kv_heads, dim, window):
         )
 
 
+@pytest.mark.parametrize("scores", [Scores(0.9), Scores(0.4, 70, 3.0, torch.tensor([-1.3, 0.2, 2.5, 9.0]))])
+def test_attention_has_the_same_bits_however_its_keys_are_cut_into_spans(dtype, scores):
+    positions, qkv = torch.arange(200), [torch.randn(200, heads, 20).to(dtype) for heads in (4, 2, 2)]
+
+    def cut_at(*cuts):
+        table = [[start, 200, start, stop, start] for start, stop in itertools.pairwise([0, *cuts, 200])]
+        return cpu.attend(qkv, cpu.Spans(torch.tensor(table), positions, positions), scores)
+
+    for cuts in [[37], [1, 2, 67, 68, 150], range(1, 200)]:
+        torch.testing.assert_close(cut_at(*cuts), cut_at(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("scale", [1e3, 1e7, 1e15, 1e25])
+def test_attention_with_huge_scores_takes_the_best_key(scale):
+    query, key, value = (torch.randn(size, 1, 8) for size in (1, 90, 90))
+    spans = cpu.Spans(torch.tensor([[0, 1, 0, 90, 0]]), torch.arange(90), torch.tensor([89]))
+    best = (key * query).sum(2).argmax()
+    torch.testing.assert_close(cpu.attend((query, key, value), spans, Scores(scale))[0][0], value[best])
+
+
 def test_attention_with_a_cap_sinks_and_an_image_equals_the_formula(dtype):
     positions = torch.arange(100)
     reach = torch.where((positions >= 30) & (positions < 75), 74, positions)

@@ -14,6 +14,7 @@ from tailrace.config import load_settings
 from tailrace.engine.builtin.engine import Engine
 from tailrace.engine.interface import Request, complete
 from tailrace.engine.sampler import Sampling
+from tailrace.kernels import cpu
 from tailrace.model.lora import add_adapters
 from tailrace.run.workers import watchdog
 from tailrace.run.workers.trainer import publish
@@ -211,6 +212,16 @@ def test_with_equal_weights_the_importance_ratio_is_one(tiny_model, address, sam
     torch.testing.assert_close(held, dict(trainer.policy.model.network.named_parameters()), atol=0, rtol=0)
     assert list(first) == [name for name in first if "lora" in name or lora == "lora=0"]
     assert not any(torch.equal(held[name], first[name]) for name in first)
+
+
+@pytest.mark.skipif(not cpu.supports(torch.device("cpu")), reason="only the compiled kernels promise it")
+def test_with_equal_weights_the_engine_and_the_trainer_agree_to_the_bit(tiny_model):
+    """The engine shares the openings of all twelve responses, and the trainer those of only four."""
+    engine, prompt = Engine(tiny.ours(tiny_model()), kv_tokens=2000), [1, 4, 9] * 23
+    responses = complete(engine, [Request(prompt, 20, Sampling(0.4), f"/{index}") for index in range(12)])[:4]
+    group = make_group(prompt, [a.tokens for a in responses], [a.logprobs for a in responses], REWARDS[0])
+    assert len({tuple(a.tokens) for a in responses}) > 1 and len({a.tokens[0] for a in responses}) < 4
+    assert make_trainer(tiny_model(), "rollout.temperature=0.4").step([group], 0)["logprob_gap"] == 0
 
 
 def test_a_non_finite_gradient_skips_the_step_and_leaves_no_trace(tiny_model):

@@ -123,6 +123,10 @@ struct Attention {
     }
 
     // Each row, a token's head, carries its highest score so far, and its sums relative to that.
+    //
+    // The engine and the trainer cut one sequence into different spans, and must still get the same bits. So scores are
+    // in base 2 and the highest is rounded to an integer, which makes every rescaling exact. The sums then depend only
+    // on the order of the keys, and a key's mass goes to the lane of its position, wherever its block begins.
     void forward(long start, long stop, long kv_head) const {
         const long rows = (stop - start) * sharing, dim = query.dim, width = round_up(dim, LANES);
         Scratch scratch(rows * (2 * width + LANES + 1) + 2 * KEYS * width + QUERIES * KEYS);
@@ -133,8 +137,11 @@ struct Attention {
         std::fill_n(sums.start, rows * width, 0), std::fill_n(masses.start, rows * LANES, 0);
         std::fill_n(tops, rows, -1e30f);
         if (sinks)  // each is a first key, whose value is 0
-            for (long r = 0; r < rows; r++)
-                tops[r] = std::max(sinks[kv_head * sharing + r % sharing], tops[r]), masses[r][0] = 1;
+            for (long r = 0; r < rows; r++) {
+                const Floats sink = all(sinks[kv_head * sharing + r % sharing] * LOG2_E);
+                tops[r] = std::max(nearest_integer(sink)[0], tops[r]);
+                masses[r][0] = exp2_below(sink, tops[r])[0];
+            }
         for (long r = 0; r < rows; r++) query.copy(start + r / sharing, kv_head * sharing + r % sharing, queries[r]);
 
         for (const Span* span = spans; span < spans + span_count; span++) {
@@ -144,6 +151,7 @@ struct Attention {
                            position = span->first_position + k - span->key_start;
                 if (!needed(first, last, position, size)) continue;
                 fetch(k, size, kv_head, keys, values);
+                const Ints by_block = lane_numbers() + int(position), by_position = lane_numbers() - int(position);
                 for (long r = (first - start) * sharing, end = (last - start) * sharing; r < end; r += QUERIES) {
                     const long count = std::min(QUERIES, end - r);
                     const long used = needed(start + r / sharing, start + ceil_div(r + count, sharing), position, size);
@@ -154,14 +162,14 @@ struct Attention {
                         const View view = view_of(start + int(r + i) / int(sharing), position, size);
                         Floats seen[KEYS / LANES], highest = all(tops[r + i]);
                         for (long j = 0; j < KEYS / LANES; j++)
-                            highest = max(highest, seen[j] = view.masked(scores[i], j * LANES, scale));
-                        const float top = max_of(highest);
-                        const Floats shrink = exp(all(tops[r + i] - top));
-                        Floats mass = load(masses[r + i]) * shrink;
+                            highest = max(highest, seen[j] = view.masked(scores[i], j * LANES, scale * LOG2_E));
+                        const float top = max_of(nearest_integer(highest));
+                        const Floats shrink = exp2_below(all(tops[r + i]), top);
+                        Floats mass = __builtin_shuffle(load(masses[r + i]), by_block) * shrink;
                         for (long j = 0; j < KEYS / LANES; j++)
-                            mass += seen[j] = exp(seen[j] - top), store(scores[i] + j * LANES, seen[j]);
+                            mass += seen[j] = exp2_below(seen[j], top), store(scores[i] + j * LANES, seen[j]);
                         for (long d = 0; d < width; d += LANES) store(sums[r + i] + d, load(sums[r + i] + d) * shrink);
-                        tops[r + i] = top, store(masses[r + i], mass);
+                        tops[r + i] = top, store(masses[r + i], __builtin_shuffle(mass, by_position));
                     }
                     multiply(scores.as_left(), values, sums.from(r), count, width, used, true);
                 }
@@ -171,7 +179,7 @@ struct Attention {
             const long token = start + r / sharing, head = kv_head * sharing + r % sharing;
             const float mass = sum_of(load(masses[r]));
             out.write(token, head, sums[r], 1 / mass);
-            log_mass[token * heads + head] = tops[r] + std::log(mass);
+            log_mass[token * heads + head] = tops[r] * LN_2 + std::log(mass);
         }
     }
 

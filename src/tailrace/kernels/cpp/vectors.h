@@ -150,15 +150,31 @@ INLINE void transpose(Floats (&rows)[LANES]) {
     }
 }
 
-// e^x = 2^n e^r with |r| <= ln(2) / 2, and Taylor's series for e^r. It is exactly 0 below -87, and a NaN stays one.
-INLINE Floats exp(Floats x) {
-    constexpr float ROUNDER = 0x1.8p23f;  // adding it leaves the nearest integer in the lowest bits
-    x = x > 88.f ? all(88.f) : x;
-    Floats shifted = x * 1.44269504f + ROUNDER, n = shifted - ROUNDER;
-    Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln(2) in two parts, of which the first multiplies exactly
+constexpr float LN_2 = 0.693147181f, LOG2_E = 1.44269504f;
+constexpr float ROUNDER = 0x1.8p23f;  // adding it leaves the nearest integer in the lowest bits
+
+// From 2^22 on, where that trick fails, a float is its own answer to within a half.
+INLINE Floats nearest_integer(Floats x) { return x * x < 0x1p44f ? x + ROUNDER - ROUNDER : x; }
+
+// e^r 2^n by Taylor's series, for |r| <= ln(2) / 2. The integer n comes with ROUNDER added.
+INLINE Floats exp_in_parts(Floats r, Floats shifted_n) {
     Floats series = all(1.f / 5040);
     for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f}) series = series * r + term;
-    return x < -87.f ? Floats{} : series * (Floats)(((Words)shifted + 127) << 23);
+    return series * (Floats)(((Words)shifted_n + 127) << 23);
+}
+
+// It is exactly 0 below -87, and a NaN stays one.
+INLINE Floats exp(Floats x) {
+    x = x > 88.f ? all(88.f) : x;
+    Floats shifted = x * LOG2_E + ROUNDER, n = shifted - ROUNDER;
+    Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln(2) in two parts, of which the first multiplies exactly
+    return x < -87.f ? Floats{} : exp_in_parts(r, shifted);
+}
+
+// 2^x / 2^top, for an integer `top` that x does not round above. It changes the result's exponent and no other bit.
+INLINE Floats exp2_below(Floats x, float top) {
+    const Floats n = nearest_integer(x), exponent = n - top;
+    return exponent < -125.f ? Floats{} : exp_in_parts((x - n) * LN_2, exponent + ROUNDER);
 }
 
 // Aligned room for one call in one thread. The memory is kept for the next.
