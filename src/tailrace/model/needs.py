@@ -48,10 +48,6 @@ class CacheNeeds:
         own = [keys for number, keys in enumerate(self.keys) if keys.owner == number]
         return sum(2 * keys.heads * keys.size * keys.dtype.itemsize for keys in own)
 
-    @property
-    def state_bytes(self) -> int:
-        return sum(torch.Size(state.shape).numel() * state.dtype.itemsize for state in self.states)
-
 
 class _Tracer:
     """A layout that only takes notes."""
