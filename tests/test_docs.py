@@ -165,6 +165,12 @@ def test_verl(desk):
     assert last_step("runs/trial")["step"] == last_step(load_settings("run.yaml").run_dir)["step"] == 1
 
 
+def test_trl(desk):
+    exec(*blocks("trl", "python"), names := {})
+    assert [line["step"] for line in names["lines"] if line["reward/mean"] < 0] == [1, 2]
+    assert Path("runs/animals/model/config.json").exists()
+
+
 def test_observing(desk, need, monkeypatch, request):
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")

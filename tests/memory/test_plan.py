@@ -37,6 +37,14 @@ def test_the_8b_recipe_leaves_each_engine_200_000_tokens_on_80_gb():
     assert all(each.pool.kv_tokens >= 200_000 and each.pool.bytes == each.pool.kv_tokens * TOKEN for each in engines)
 
 
+def test_an_engine_has_room_for_the_greedy_response_of_remax():
+    def kv_tokens(*words):
+        return [each.pool.kv_tokens for each in plan(SMALL, ONE, *words, memory=80).workers if each.pool]
+
+    four = "rollout.group_size=4"
+    assert kv_tokens(four) < kv_tokens(four, "algorithm=remax") == kv_tokens("rollout.group_size=5")
+
+
 def test_the_30b_recipe_fits_32_devices_of_80_gb():
     found = plan(*command_of("dapo-qwen3-30b-a3b.yaml"), memory=80)
     assert found.fits and len(found.used) == 32
