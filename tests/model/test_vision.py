@@ -18,6 +18,7 @@ from tailrace.model.vision import Encoder
 from tailrace.trainer.parts import Part
 from tailrace.trainer.policy import Policy
 from tests import tiny, vision
+from tests.engine.engines import drain
 
 NO_IMAGE_TOKENS = range(vision.FIRST, 64)  # transformers refuses a sequence with one too many, so these end a response
 
@@ -75,6 +76,21 @@ def test_the_engine_matches_transformers_and_tells_images_apart(kernels, folder_
         torch.testing.assert_close(torch.tensor(completion.logprobs), expected, atol=1e-4, rtol=0)
     first, second = (reference_logprobs(reference, inputs, [5]) for _, inputs in cases[2:4])
     assert cases[2][0].tokens == cases[3][0].tokens and (first - second).abs() > 1e-3
+
+
+def test_responses_that_stay_one_row_do_not_see_the_image_of_a_request_that_was_aborted(folder_of):
+    """They end just before its second image, and so sample at the positions that this had."""
+    model, (prompt, _) = seeing(folder_of("idefics3")), prompt_with(folder_of("idefics3"), 1, "a b", 3, "blue c")
+    first, second = model.encoder(prompt.placed_images())
+    request = Request(prompt.tokens[: second.start], 8, images=(first,))
+    engine = Engine(model, kv_tokens=400)
+    (alone,) = complete(engine, [request])
+    longer = engine.add(Request(prompt.tokens, 8, images=(first, second)))
+    for _ in range(2):
+        engine.add(request)
+    engine.abort(longer)
+    found = drain(engine).values()
+    assert [each.logprobs for each in found] == [pytest.approx(alone.logprobs, abs=1e-5)] * 2
 
 
 @pytest.mark.parametrize("family", vision.FAMILIES)

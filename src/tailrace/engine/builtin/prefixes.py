@@ -164,9 +164,10 @@ class PrefixTree:
                 continue
             shared = node
             if node.children or len(agreeing) > 1:
-                shared = Node(images=sequences[0].images)
+                shared = Node()
                 self._hang(shared, node, [])
             shared.tokens.append(token)
+            shared.images = sequences[0].images  # it may have had those of a longer request, which has gone
             shared.sampled = True
             for sequence in sequences:
                 self._hang(sequence, shared, [])
