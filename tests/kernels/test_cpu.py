@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from tailrace.kernels import build, cpu
+from tailrace.kernels.adamw import AdamW, adamw_
 from tailrace.kernels.scores import Scores
 from tests import tiny
 from tests.kernels import plain
@@ -80,10 +81,26 @@ def test_adamw(dtype, size):
         grad = torch.randn(size)
         exact.grad = 0.5 * grad.double()
         reference.step()
-        norm = cpu.adamw_(weights, grad, means, squares, rounded, cpu.AdamW(0.1, 0.8, 0.9, 1e-3, 0.2, step, 0.5))
+        norm = adamw_(weights, grad, means, squares, rounded, AdamW(0.1, 0.8, 0.9, 1e-3, 0.2, step, 0.5))
         torch.testing.assert_close(weights, exact.detach().float())
         assert torch.equal(rounded, weights.to(dtype)) and not grad.any()
         assert norm == pytest.approx(exact.norm().item(), rel=1e-5)
+
+
+def test_adamw_gives_the_bits_of_a_machine_with_no_compiler(dtype, monkeypatch):
+    """Replicas on unlike machines would otherwise drift apart, and the run would end at its first checkpoint."""
+    start, gradients = torch.randn(40001), torch.randn(3, 40001) * 10 ** torch.linspace(-25, 3, 40001)
+
+    def updated():
+        weights, means, squares = start.clone(), torch.zeros_like(start), torch.zeros_like(start)
+        rounded = weights.to(dtype)
+        for step, grad in enumerate(gradients.clone(), 1):
+            adamw_(weights, grad, means, squares, rounded, AdamW(0.1, 0.9, 0.999, 1e-8, 0.2, step, 0.3))
+        return [each.view(torch.uint8) for each in (weights, means, squares, rounded)]
+
+    compiled = updated()
+    monkeypatch.setattr(build, "library", lambda: None)
+    assert all(map(torch.equal, compiled, updated()))
 
 
 @pytest.mark.parametrize("size", [1, 24, 577])

@@ -7,11 +7,13 @@ from tailrace.trainer.optimizer import Optimizer, learning_rate
 from tests.trainer.common import make_trainer, stale_groups
 
 
-@pytest.fixture(params=["compiled", "torch"])
+@pytest.fixture(params=["compiled", "numpy", "accelerator"])
 def kernels(request, monkeypatch):
-    """Without the compiled kernels, the CPU takes an accelerator's path."""
-    if request.param == "torch":
+    """The CPU's two ways to update, and an accelerator's way on the CPU."""
+    if request.param == "numpy":
         monkeypatch.setattr(build, "library", lambda: None)
+    elif request.param == "accelerator":
+        monkeypatch.setattr("tailrace.trainer.optimizer.is_cpu", lambda _: False)
 
 
 def one_weight(dtype):

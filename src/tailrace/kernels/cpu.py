@@ -111,31 +111,6 @@ def gated_backward(both: Tensor, grad: Tensor, activation: str) -> Tensor:
     return out
 
 
-class AdamW(NamedTuple):
-    lr: float
-    beta1: float
-    beta2: float
-    eps: float
-    weight_decay: float
-    step: float
-    """Counted from 1."""
-    clipping: float
-    """What the gradient is first multiplied by."""
-
-
-def adamw_(weights: Tensor, grad: Tensor, means: Tensor, squares: Tensor, rounded: Tensor, options: AdamW) -> float:
-    """Update float32 weights and their moments, clear the gradient, and return the new weights' norm.
-
-    `rounded` gets the new weights in bfloat16, unless it is `weights` itself.
-    """
-    tensors = weights, grad, means, squares, rounded
-    assert all(each.shape == weights.shape and each.is_contiguous() for each in tensors)
-    assert weights.dtype == grad.dtype == means.dtype == squares.dtype == torch.float32
-    norm = torch.empty((), dtype=torch.float64)
-    call("adamw", rounded.dtype, *tensors, norm, weights.numel(), *map(float, options))
-    return float(norm)
-
-
 class Spans(NamedTuple):
     """Which tokens see which keys. All are int64."""
 

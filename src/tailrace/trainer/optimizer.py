@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from tailrace.config.settings import TrainSettings
-from tailrace.device import staging_buffer, synchronize
-from tailrace.kernels import cpu
+from tailrace.device import is_cpu, staging_buffer, synchronize
+from tailrace.kernels.adamw import AdamW, adamw_
 from tailrace.model.fast.compiled import sum_gradient_in
 from tailrace.trainer.peers import ALONE, WHOLE, Peers, Shards
 
@@ -91,7 +91,7 @@ class Optimizer:
             return float(norm)
         limit = self._settings.max_grad_norm
         clipping = float(limit / (norm + 1e-6)) if norm > limit else 1.0
-        if cpu.supports(self._device):  # where there is nowhere to offload to
+        if is_cpu(self._device):  # where there is nowhere to offload to
             self._update_in_one_pass(lr, clipping)
             return float(norm)
         if clipping < 1:
@@ -128,15 +128,15 @@ class Optimizer:
         return torch.empty(like.shape, dtype=torch.float32, device=self._device)
 
     def _update_in_one_pass(self, lr: float, clipping: float) -> None:
-        """Clip, update, round and clear by the compiled kernel, which reads and writes each number once."""
+        """Clip, update, round and clear while each number is in the cache."""
         settings, norms = self._settings, []
         for name, parameter in self._parameters.items():
             master, (step, means, squares) = self.masters[name], self._moments[name]
             rounded = master if master is parameter else torch.empty_like(parameter)  # as in `refresh_model`
             step += 1
             own_lr = lr * self._lr_factors.get(name, 1.0)
-            options = cpu.AdamW(own_lr, *settings.betas, EPS, settings.weight_decay, float(step), clipping)
-            norms.append(cpu.adamw_(master, self._sums[name], means, squares, rounded, options))
+            options = AdamW(own_lr, *settings.betas, EPS, settings.weight_decay, float(step), clipping)
+            norms.append(adamw_(master, self._sums[name], means, squares, rounded, options))
             parameter.data = rounded.data
         self._weight_norm = math.hypot(*norms)
 

@@ -30,8 +30,10 @@ EXPORT product(long half, void* a, long a_line, long a_step, void* b, long b_lin
 
 // Here `half` says whether there are `rounded` weights to write. All else is float32.
 EXPORT adamw(long half, float* weights, float* grad, float* means, float* squares, bf16* rounded, double* norm,
-             long size, double lr, double beta1, double beta2, double eps, double decay, double step, double clipping) {
-    const AdamW own{lr, beta1, beta2, eps, decay, step, clipping};
+             long size, double clipping, double new_mean, double old_square, double new_square, double unbias,
+             double eps, double stride, double kept) {
+    const AdamW own{float(clipping), float(new_mean), float(old_square), float(new_square),
+                    float(unbias),   float(eps),      float(stride),     float(kept)};
     *norm = std::sqrt(own.update(weights, grad, means, squares, half ? rounded : nullptr, size));
 }
 

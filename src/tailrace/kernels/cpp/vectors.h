@@ -40,6 +40,16 @@ INLINE Floats sqrt(Floats x) {
     return x;
 }
 
+// A product that is rounded by itself. Else the compiler fuses it with the sum that follows, on the CPUs that can.
+INLINE Floats unfused(Floats product) {
+#ifdef __x86_64__
+    asm("" : "+v"(product));
+#else
+    asm("" : "+m"(product));
+#endif
+    return product;
+}
+
 INLINE Ints lane_numbers() {
     static constexpr int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     Ints lanes;
