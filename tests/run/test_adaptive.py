@@ -18,9 +18,11 @@ from tailrace.run.adaptive import RAREST, AdaptiveSampling, mean_over_prompts
 from tailrace.run.pipeline import Pipeline
 from tailrace.rundir.checkpoints import Checkpoints, Manifest
 from tailrace.rundir.prompt_record import PromptRecord
+from tailrace.trainer.optimizer import learning_rate
 from tests.run.simulated import Prompts, checkpoint_of
 
 CURRICULUM, RESAMPLE, FILTER = "algorithm.curriculum=true", "algorithm.resample_unsolved=2", "algorithm=dapo"
+FALLING = ["train.lr=1", "train.lr_schedule=linear"]
 MIXED = [1.0] * 20 + [0.95] * 10 + [0.5] * 5 + [0.1] * 10 + [0.0] * 5
 
 
@@ -43,8 +45,10 @@ class Training:
         while not pipeline.finished and pipeline.step != until:
             self._admit()
             if groups := pipeline.take_step():
+                lr = learning_rate(self.settings.train, pipeline.step, pipeline.expected_last_step())
                 entries, counts, unadapted = pipeline.commit()
                 self.lines.append(step_metrics(pipeline.step, list(groups.values()), unadapted=unadapted) | counts)
+                self.lines[-1]["lr"] = lr
                 self.lines[-1]["trained/mean"] = step_metrics(pipeline.step, list(groups.values()))["reward/mean"]
                 self.ledger += entries
                 pipeline.admission.version = pipeline.step
@@ -200,10 +204,28 @@ def test_resampling_changes_no_metric_of_the_reward_although_it_puts_hard_prompt
         assert [line[key] for line in resampling.lines] == [line[key] for line in plain.lines]
 
 
+@pytest.mark.parametrize("words", [[CURRICULUM], [FILTER], [CURRICULUM, RESAMPLE, "max_staleness=2"]])
+def test_the_learning_rate_falls_with_the_data_when_epochs_take_fewer_steps(words):
+    training = Training(MIXED, *FALLING, "train.epochs=40", *words).run()
+    rates = [line["lr"] for line in training.lines]
+    assert len(rates) < 0.5 * 40 * len(MIXED) / 8
+    assert rates == sorted(rates, reverse=True) and rates[0] == 1 and 0 < rates[-1] < 0.05
+    halfway = next(entry.step for entry in training.ledger if entry.epoch == 20 and entry.step)
+    assert rates[halfway - 1] == pytest.approx(0.5, abs=0.05)
+
+
+@pytest.mark.parametrize("words", [["train.epochs=2"], ["train.epochs=9", "train.steps=13"], ["train.steps=13"]])
+@pytest.mark.parametrize("staleness", [0, 2])
+def test_it_falls_evenly_when_every_prompt_is_trained_on(words, staleness):
+    training = Training(MIXED, *FALLING, RESAMPLE, f"max_staleness={staleness}", *words).run()
+    assert [line["lr"] for line in training.lines] == pytest.approx([1 - done / 13 for done in range(13)])
+
+
 @settings(max_examples=25, deadline=None)
 @given(st.integers(0, 10**6), st.integers(1, 11), st.booleans())
 def test_a_synchronous_run_repeats_in_any_order_of_finishing_and_through_a_resume(seed, stop, filtering):
     words = [CURRICULUM, RESAMPLE, f"seed={seed}", "train.steps=12", "train.groups_per_step=4", *[FILTER] * filtering]
+    words += [*FALLING, "train.epochs=12"]
     first, second = (Training(MIXED[::5], *words, order=order).run() for order in (1, 2))
     assert (first.waves, first.lines, first.ledger) == (second.waves, second.lines, second.ledger)
     resumed = Training(MIXED[::5], *words).run(until=stop).resume().run()
@@ -247,9 +269,11 @@ def test_a_run_that_ends_within_its_first_epoch_is_warned(caplog):
 
 def test_a_real_run_keeps_its_record_through_a_resume(run):
     words = [run.reward("odd_rows_have_no_signal"), CURRICULUM, RESAMPLE, "train.groups_per_step=6", "max_staleness=0"]
+    words.append("train.lr_schedule=linear")
     run.train(*words, "train.epochs=2")
     saved = run.saved_steps()[-1]
     run.train(*words, "train.epochs=5")
+    assert run.steps()[-1]["lr"] <= 1e-3 * 2 / len(run.steps())
     ledger = run.lines("ledger")
     assert sorted((line["epoch"], line["row"]) for line in ledger) == [(e, row) for e in range(5) for row in range(12)]
     kinds = {(line["row"] % 2, line["outcome"], line["resamples"]) for line in ledger}

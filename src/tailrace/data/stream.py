@@ -47,7 +47,7 @@ class PromptStream:
         self._seed = seed
         self._shuffle = shuffle
         self._epochs = epochs
-        self._epoch_rows = epoch_rows(prompts, weights)
+        self.epoch_rows = epoch_rows(prompts, weights)
         exact = [Fraction(str(weight)) for weight in weights]  # so that 3 and 1 give the order of 0.3 and 0.1
         self._shares = [weight / sum(exact) for weight in exact]
         if weights and not start.seen:
@@ -59,6 +59,11 @@ class PromptStream:
     @property
     def position(self) -> Position:
         return self._position
+
+    @property
+    def rows_seen(self) -> int:
+        """How many rows lie before the position, in all epochs together and with those that were skipped."""
+        return self._position.epoch * self.epoch_rows + self._position.offset
 
     @property
     def exhausted(self) -> bool:
@@ -92,7 +97,7 @@ class PromptStream:
             entry = self._entry()
             seen[entry] += 1
             given[entry] += self._ahead is not None
-        wrapped, offset = divmod(position.offset + 1, self._epoch_rows)
+        wrapped, offset = divmod(position.offset + 1, self.epoch_rows)
         self._position, self._ahead = Position(position.epoch + wrapped, offset, tuple(seen), tuple(given)), None
 
     def _entry(self) -> int:

@@ -91,7 +91,7 @@ class TrainingLoop:
 
     def _step(self, groups: dict[int, Group]) -> Waiting[None]:
         settings, step = self.settings, self.pipeline.step
-        command = Train(step, list(groups), learning_rate(settings, step, self.last_step))
+        command = Train(step, list(groups), learning_rate(settings, step, self.pipeline.expected_last_step()))
         metrics, error = yield from self.trainers.train(command)
         if error:
             self.stopping.fail(InputError(error))

@@ -19,7 +19,7 @@ from tailrace.rundir.resuming import Experiment, SettingChange, check_changes, f
 class Origin:
     manifest: Manifest
     last_step: int
-    """For the progress bar and the learning rate. Skipped and filtered prompts can end an epoch sooner."""
+    """For the progress bar. Prompts that are skipped, filtered or deferred can end an epoch sooner."""
     changes: tuple[SettingChange, ...] = ()
     steps_left: bool = True
     complete: bool = False

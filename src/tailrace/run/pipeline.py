@@ -9,6 +9,7 @@
 """
 
 import logging
+import math
 from collections import Counter, deque
 from collections.abc import Collection, Sequence
 
@@ -113,6 +114,19 @@ class Pipeline:
         limit = self._settings.train.steps
         drained = not (self.admission.unfinished or self.admission.ready or self._has_more_prompts())
         return drained or (limit is not None and self.step >= limit)
+
+    def expected_last_step(self) -> int:
+        """Return the step with which the run ends if the rest of its data goes at the pace so far. Ask during a step.
+
+        Rows that are skipped, filtered or deferred make an epoch shorter. A learning rate that is planned for this
+        many steps therefore falls with the share of the data that has gone by, and ends its decay with the run.
+        """
+        train, limits = self._settings.train, [self._settings.train.steps]
+        if train.epochs:
+            for_later_steps = len(self._prompts) - len(self._in_step) + len(self._to_resample) + len(self._again)
+            used, total = self.stream.rows_seen - for_later_steps, train.epochs * self.stream.epoch_rows
+            limits.append(math.ceil(self.step * total / min(used, total)))  # a resume may have lowered the epochs
+        return min(limit for limit in limits if limit)
 
     def open_entries(self) -> list[Entry]:
         """Return one for each group that has been admitted, before a resume too, and has no line in the ledger yet."""
