@@ -69,3 +69,11 @@ def test_other_models_are_refused(tmp_path, tiny_model):
     tiny.save_classifier(tmp_path, num_labels=3)
     with pytest.raises(InputError, match="has 3 labels"):
         fetch_classifier(str(tmp_path))
+
+
+def test_weights_that_were_cut_short_are_refused_by_name(tmp_path):
+    tiny.save_classifier(tmp_path)
+    weights = tmp_path / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-1])
+    with pytest.raises(InputError, match=r"^reward\.model: .* has a missing or damaged model\.safetensors"):
+        fetch_classifier(str(tmp_path))

@@ -13,7 +13,9 @@ from huggingface_hub import constants
 from safetensors.torch import load, save
 
 from tailrace import InputError
+from tailrace.model.classifier import fetch_classifier
 from tailrace.model.files import fetch_model, load_tokenizer
+from tests import tiny
 from tests.data.test_hub import Hub, digest
 
 COMMIT = "a" * 40
@@ -98,3 +100,10 @@ def test_every_file_that_the_index_lists_is_downloaded(served):
     }
     served["model.safetensors.index.json"] = json.dumps({"weight_map": places}).encode()
     assert {file.name for file in fetch_model("acme/tiny").glob("*.safetensors")} == set(places.values())
+
+
+def test_a_reward_model_is_downloaded_in_the_same_way(served, tmp_path):
+    tiny.save_classifier(source := tmp_path / "source")
+    served |= {file.name: file.read_bytes() for file in source.iterdir()}
+    assert not list(fetch_classifier("acme/tiny", weights=False).glob("*.safetensors"))
+    assert [file.name for file in fetch_classifier("acme/tiny").glob("*.safetensors")] == ["model.safetensors"]

@@ -10,14 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
 from torch.nn.utils.rnn import pad_sequence
 from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoModelForSequenceClassification, PreTrainedModel
 
 from tailrace.errors import InputError
 from tailrace.model.chat import QUESTION, TURN, chat_text, has_template
 from tailrace.model.definition import needs_remote_code, read_config
-from tailrace.model.files import load_tokenizer, on_hub
+from tailrace.model.files import download, fetch_weights, load_tokenizer, on_hub
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +24,6 @@ Conversation = list[dict[str, Any]]
 
 BATCH_TOKENS = 8192  # with padding
 _AUTO_CLASS = "AutoModelForSequenceClassification"
-_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.py"]
 
 
 @dataclass(frozen=True)
@@ -42,12 +40,10 @@ def fetch_classifier(
     path: str, revision: str | None = None, *, trust_remote_code: bool = False, weights: bool = True
 ) -> Path:
     """Find or download a reward model, check it, and return its folder. Its `weights` are downloaded last."""
-
-    def download(patterns: list[str]) -> Path:
+    folder = Path(path).expanduser()
+    if on_hub(path):
         with _refusing(path, "is not a folder, and could not be downloaded from the Hugging Face hub"):
-            return Path(snapshot_download(path, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
-
-    folder = download(_SMALL_FILES) if on_hub(path) else Path(path).expanduser()
+            folder = download(path, revision)
     with _refusing(path, "has no readable config.json"):
         written = {**json.loads((folder / "config.json").read_bytes())}
         remote = _is_remote(written)
@@ -70,11 +66,8 @@ def fetch_classifier(
         return folder.resolve()
     with _refusing(path, "cannot read a conversation"):
         Reader(folder).encode([QUESTION, TURN])
-    if on_hub(path):
-        folder = download([*_SMALL_FILES, "model*.safetensors"])
-    if not any(folder.glob("model*.safetensors")):
-        raise InputError(f"reward.model: {path} has no model.safetensors; pickled (.bin) weights are not read")
-    return folder.resolve()
+    with _refusing(path, "has weights that cannot be read"):
+        return fetch_weights(path, revision, folder).resolve()
 
 
 def meta_classifier(folder: Path) -> PreTrainedModel:

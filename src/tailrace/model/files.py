@@ -2,7 +2,7 @@
 
 import glob
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -50,7 +50,7 @@ def fetch_model(
     with all of its small files, and refuses the model by raising. Without `weights` it goes no further.
     """
     folder = Path(path).expanduser()
-    if download := on_hub(path):
+    if on_hub(path):
         with _refusing(path, "is not a folder, and the Hugging Face hub does not serve it"):
             folder = Path(hf_hub_download(path, "config.json", revision=revision)).parent
     _check_no_adapter(path, folder)
@@ -62,9 +62,9 @@ def fetch_model(
             f"model.path: {path} is a {written.get('model_type')} model, which only its own Python files define. "
             "Read them, and set model.trust_remote_code=true to let them run."
         )
-    if download:
+    if on_hub(path):
         with _refusing(path, "could not be downloaded"):
-            folder = _download(path, revision, [])
+            folder = download(path, revision)
         _check_no_adapter(path, folder)
     with _refusing(path, "has code that cannot be loaded" if remote else "has no readable config.json"):
         _check_config(path, folder, written)
@@ -72,9 +72,17 @@ def fetch_model(
         accept(folder.resolve())
     if not weights:
         return folder.resolve()
-    if download:
+    folder = fetch_weights(path, revision, folder)
+    with _refusing(path, "cannot be built from its config.json"):
+        Reader(folder).check()
+    return folder.resolve()
+
+
+def fetch_weights(path: str, revision: str | None, folder: Path) -> Path:
+    """Add the weights to the folder that has a model's small files, check that each is whole, and return the folder."""
+    if on_hub(path):
         with _refusing(path, "could not be downloaded"):
-            folder = _download(path, revision, _weight_patterns(folder))
+            folder = download(path, revision, _weight_patterns(folder))
     if not ((folder / WEIGHTS).exists() or (folder / INDEX).exists()):
         raise InputError(f"model.path: {path} has no {WEIGHTS} and no {INDEX}; pickled (.bin) weights are not read")
     with _refusing(path, f"has a damaged {INDEX}"):
@@ -82,18 +90,17 @@ def fetch_model(
     for shard in shards:
         with _refusing(path, f"has a missing or damaged {shard.name}"):
             safe_open(shard, "pt")
-    with _refusing(path, "cannot be built from its config.json"):
-        Reader(folder).check()
-    return folder.resolve()
+    return folder
 
 
-def _download(name: str, revision: str | None, weights: list[str]) -> Path:
-    download = partial(snapshot_download, name, revision=revision)
-    needed = _FILES + weights
+def download(name: str, revision: str | None, weights: Sequence[str] = ()) -> Path:
+    """Download a model's small files, and the weights that match these patterns."""
+    snapshot = partial(snapshot_download, name, revision=revision)
+    needed = [*_FILES, *weights]
     try:
-        return Path(download(allow_patterns=needed + _FURTHER_FILES, ignore_patterns=_OTHER_FOLDERS))
+        return Path(snapshot(allow_patterns=needed + _FURTHER_FILES, ignore_patterns=_OTHER_FOLDERS))
     except LocalEntryNotFoundError:  # offline, a cache that has only what it takes to load the model will do
-        return Path(download(allow_patterns=needed, ignore_patterns="*/*"))
+        return Path(snapshot(allow_patterns=needed, ignore_patterns="*/*"))
 
 
 def _weight_patterns(folder: Path) -> list[str]:
