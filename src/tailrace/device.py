@@ -61,7 +61,6 @@ ACCELERATORS = (
     Kind("npu", "NPU", "cpu:gloo,npu:hccl", "ASCEND_RT_VISIBLE_DEVICES", fuses_masks=False),
 )
 KINDS = {kind.name: kind for kind in (CPU, *ACCELERATORS)}
-VLLM_ENVIRONMENT = {"VLLM_ASCEND_ENABLE_NZ": "0"}  # weights in Ascend's own layout cannot be updated
 
 
 class Hardware(NamedTuple):

@@ -109,8 +109,11 @@ class Head:
             return _reading(self._logits(self._product(hidden[rows])), targets, ids, rows, self.kept)
         if self.kept is None:
             return self._errors(hidden[rows], targets[rows])[0]
-        reduced = ReducedLogits(matmul(hidden[rows], self.weight.T), self._divisor, targets[rows], self.kept)
+        reduced = self._reduced(hidden[rows], targets[rows], self.kept)
         return HeadOutput(*reduced.read(reduced.columns))
+
+    def _reduced(self, hidden: Tensor, targets: Tensor, kept: Kept) -> ReducedLogits:
+        return ReducedLogits(matmul(hidden, self.weight.T), self._divisor, targets, kept)
 
     def _product(self, hidden: Tensor) -> Tensor:
         product = matmul(hidden, self.weight.T).float()
@@ -146,7 +149,7 @@ class Head:
     ) -> tuple[Tensor, HeadOutput]:
         """When few tokens' log-probabilities are in the loss, a buffer or two and a few passes are enough."""
         if self.kept is not None:
-            reduced = ReducedLogits(matmul(hidden[rows], self.weight.T), self._divisor, targets[rows], self.kept)
+            reduced = self._reduced(hidden[rows], targets[rows], self.kept)
             with torch.enable_grad():
                 output = HeadOutput(*reduced.read(reduced.columns.requires_grad_()))
                 (slopes,) = torch.autograd.grad(loss_of(rows, output), reduced.columns)
