@@ -13,7 +13,8 @@ struct AdamW {
 #pragma omp parallel for schedule(static) reduction(+ : total) if (size > PIECE)
         for (long start = 0; start < size; start += PIECE) {
             Floats sum{};
-            each(std::min(PIECE, size - start), [&](long i, long count) {
+            // A copy of the factors stays in registers. For all that the compiler knows, a store could change these.
+            each(std::min(PIECE, size - start), [&, *this](long i, long count) {
                 const long at = start + i;
                 const Floats g = unfused(load(grad + at, count) * clipping), old_mean = load(means + at, count);
                 const Floats mean = old_mean + unfused((g - old_mean) * new_mean);
