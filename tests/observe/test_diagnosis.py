@@ -76,7 +76,8 @@ def test_a_steady_run_is_told_only_its_pace():
     ("changes", "words", "shared", "said"),
     [
         (idle(0.7, 0), [], False, "bottleneck is rollout.*Raise rollout.workers"),
-        (idle(0.7, 0) | {"response_length/truncated": 0}, [], True, "is rollout.*Lower rollout.max_response_tokens"),
+        (idle(0.7, 0) | {"response_length/truncated": 0.05}, [], True, "rollout.*Lower rollout.max_response_tokens"),
+        (idle(0.7, 0) | {"response_length/truncated": 0}, [], True, "more workers would not help. Ask for shorter"),
         (idle(0.7, 0), ["rollout.max_running=8"], False, "bottleneck is rollout.*Raise rollout.max_running"),
         (idle(0.7, 0) | {"image_tokens": 1088}, [], True, "is rollout.*from 1,088 tokens with data.processor_options"),
         (idle(0, 0.7), [], False, "bottleneck is training.*Raise train.workers[^;]*$"),

@@ -48,10 +48,11 @@ def bottleneck(steps: Lines, settings: Settings, shared_cores: bool) -> Symptom 
             overlap = [increase("max_staleness", ", so that more groups are under way meanwhile")]
     elif abs(trainer - rollout) < _BEHIND:
         facts, advice = f"Neither side is the bottleneck: {idle}.", []
-    elif trainer > rollout:
-        facts, advice = f"The bottleneck is rollout: {idle}.", _faster_rollout(recent, settings, shared_cores)
     else:
-        facts, advice = f"The bottleneck is training: {idle}.", _faster_training(recent, settings, shared_cores)
+        side, faster = ("rollout", _faster_rollout) if trainer > rollout else ("training", _faster_training)
+        facts, advice = f"The bottleneck is {side}: {idle}.", faster(recent, settings, shared_cores)
+        if shared_cores:
+            facts += " It already gets the idle side's cores, so more workers would not help."
     return Symptom("pace", facts, advice + overlap, warning=False)
 
 
@@ -152,9 +153,8 @@ def _faster_rollout(steps: Lines, settings: Settings, shared_cores: bool) -> lis
         return [increase("rollout.max_running", why)]
     if not shared_cores:
         return [increase("rollout.workers", _SCALE), *_smaller_images(steps, settings)]
-    # It already gets the trainers' cores while they wait, so only less work helps.
     reuse = increase("train.mini_batches", ", to learn more from each response")
-    return [*_smaller_images(steps, settings), *_shorter_responses(steps), reuse]
+    return [*_smaller_images(steps, settings), _shorter_responses(steps), reuse]
 
 
 def _faster_training(steps: Lines, settings: Settings, shared_cores: bool) -> list[Advice]:
@@ -167,12 +167,14 @@ def _faster_training(steps: Lines, settings: Settings, shared_cores: bool) -> li
         ways.append(increase("train.micro_batch_tokens", ", if memory allows, so that fewer groups are split"))
     if not shared_cores:
         return [increase("train.workers", _SCALE), *ways]
-    return ways or [*_shorter_responses(steps), decrease("rollout.group_size")]
+    return ways or [_shorter_responses(steps), decrease("rollout.group_size")]
 
 
-def _shorter_responses(steps: Lines) -> list[Advice]:
-    """A limit that already cuts responses off must not be lowered for speed."""
-    return [] if mean_of(steps, "response_length/truncated").mean > 0.1 else [decrease("rollout.max_response_tokens")]
+def _shorter_responses(steps: Lines) -> Advice:
+    """A lower limit helps where a few responses run up to it. If none does it is no use, and if many do it harms."""
+    if 0 < mean_of(steps, "response_length/truncated").mean < 0.1:
+        return decrease("rollout.max_response_tokens")
+    return Advice("ask for shorter responses in the prompt")
 
 
 def _smaller_images(steps: Lines, settings: Settings) -> list[Advice]:
