@@ -124,10 +124,10 @@ def test_a_finished_run_is_rerun_refused_extended_and_protected(run, capsys):
 
 
 def test_a_secret_is_only_in_files_that_others_cannot_read(run, capsys):
-    secret = "sk-4f9Qz81LmXc7"
+    secret, checkpoint = "sk-4f9Qz81LmXc7", run.dir / "checkpoints/step-000002"
 
     def reward(solution_str, api_key):
-        if (run.dir / "checkpoints/step-000002").exists():
+        if checkpoint.exists():
             raise PermissionError(f"{api_key} has expired")
         return len(solution_str)
 
