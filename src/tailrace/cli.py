@@ -163,11 +163,11 @@ def export(
 @app.command()
 def report(
     run_dirs: Annotated[list[Path], typer.Argument(metavar="RUN_DIR...", help="A run, or several to compare.")],
-    output: Annotated[Path | None, typer.Option(help="The file to write; by default report.html in the run.")] = None,
+    output: Annotated[Path | None, typer.Option(help="The file to write; by default one in the first run.")] = None,
     serve: Annotated[bool, typer.Option("--serve", help="Serve a page that follows the runs, until Ctrl-C.")] = False,
     port: Annotated[int, typer.Option(min=0, max=65535, help="For --serve, on 127.0.0.1. 0 takes a free one.")] = 0,
 ) -> None:
-    """Show curves, workers, responses and a diagnosis, as one HTML file."""
+    """Show curves, a diagnosis and an explorer of responses, as one HTML page."""
     from tailrace.report.html import write_report
     from tailrace.report.server import ReportServer
     from tailrace.report.summary import open_runs

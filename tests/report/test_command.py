@@ -1,14 +1,16 @@
 import http.client
 import json
+import shutil
 import socket
 import subprocess
 import sys
-import threading
+from contextlib import closing
+from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 
-from tailrace.report.server import ReportServer
-from tailrace.report.summary import open_runs, summarise
+from tailrace.report.summary import summarise
 from tailrace.rundir.directory import RunDirectory
 from tests.report import logs
 
@@ -65,26 +67,51 @@ def test_a_port_in_use_is_named(folder, report):
         assert "Choose another with --port" in report(folder, "--serve", "--port", taken.getsockname()[1]).stderr
 
 
-def test_the_server_gives_only_its_runs_and_only_at_its_address(folder):
-    with ReportServer(open_runs([folder]), 0) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        secret = server.url.split("/")[3]
+def test_a_comparison_gets_a_file_of_its_own(folder, report):
+    others = [logs.write(folder.parents[1] / name, [logs.line(1)]).path for name in ("runs/two", "elsewhere/two")]
+    own = Path(report(folder).stdout.strip()).read_bytes()
+    files = [Path(report(folder, *more).stdout.strip()) for more in (others[:1], others[1:], others)]
+    assert files[0] == folder / "report-vs-two.html" and len(set(files)) == 3
+    assert (folder / "report.html").read_bytes() == own
 
-        def get(path):
-            connection = http.client.HTTPConnection(*server.server_address)
-            connection.request("GET", path)
-            with connection.getresponse() as response:
-                return response.status, response.read()
 
-        assert server.server_address[0] == "127.0.0.1"
-        assert json.loads(get(f"/{secret}/runs")[1])[0]["step"] == 2
-        assert json.loads(get(f"/{secret}/sheets/0/step-000001")[1])["groups"][0]["prompt"] == "say 1"
-        wrong = ["sheets/0/../metrics", "sheets/0/..%2Fmetrics", "sheets/1/step-000001", "config.yaml"]
-        assert {get(path)[0] for path in ["/", "/runs", "/guess/runs", *(f"/{secret}/{w}" for w in wrong)]} == {404}
-        (folder / "run.json").write_text("{\n")
-        status, text = get(f"/{secret}/runs")
-        assert (status, b"run.json is damaged" in text) == (500, True)
-        server.shutdown()
+def get(server, path):
+    with closing(http.client.HTTPConnection(*server.server_address)) as connection:
+        connection.request("GET", path)
+        with connection.getresponse() as response:
+            return response.status, response.read()
+
+
+def responses(server, query=""):
+    while not (found := json.loads(get(server, f"{urlsplit(server.url).path}responses/0?{query}")[1]))["complete"]:
+        pass
+    return found
+
+
+def test_the_server_gives_only_its_runs_and_only_at_its_address(folder, serve):
+    server = serve(folder)
+    home = urlsplit(server.url).path
+    assert server.server_address[0] == "127.0.0.1"
+    news = json.loads(get(server, f"{home}overview")[1])
+    assert news["overview"]["runs"][0]["step"] == 2
+    assert json.loads(get(server, f"{home}overview?known={news['tag']}")[1])["overview"] is None
+    assert responses(server)["hits"][0]["prompt"] == "say 1"
+    wrong = [home + rest for rest in ("responses/0/../metrics", "responses/..%2F", "responses/1", "config.yaml")]
+    assert {get(server, path)[0] for path in ["/", "/overview", "/guess/responses/0", *wrong]} == {404}
+    assert get(server, f"{home}responses/0?split=..")[0] == 400
+    (folder / "run.json").write_text("{\n")
+    status, text = get(server, f"{home}overview")
+    assert (status, b"run.json is damaged" in text) == (500, True)
+
+
+def test_a_run_of_the_first_release_is_served_and_nothing_is_written_to_it(tmp_path, serve):
+    folder = shutil.copytree(Path(__file__).parents[1] / "released/0.1.0/finished", tmp_path / "run")
+    before = {path: path.stat().st_ctime_ns for path in (folder, *folder.rglob("*"))}
+    server = serve(folder)
+    assert get(server, urlsplit(server.url).path)[0] == 200
+    assert responses(server, "sort=-extras.acc&steps=1")["hits"][0]["responses"][0]["reward"] == 0.951
+    assert responses(server, "split=val&find=RED")["total"] == 1
+    assert {path: path.stat().st_ctime_ns for path in (folder, *folder.rglob("*"))} == before
 
 
 def test_it_needs_no_torch(folder):

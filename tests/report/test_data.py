@@ -1,7 +1,6 @@
 from collections import Counter
 from itertools import accumulate, pairwise
 
-import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -9,8 +8,6 @@ from hypothesis import strategies as st
 from tailrace.observe.timeline import Change
 from tailrace.report import lanes as lanes_module
 from tailrace.report.lanes import lanes
-from tailrace.report.responses import some_sheets
-from tests.report import logs
 
 
 def test_a_post_is_dead_until_its_replacement_works_and_empty_once_it_has_ended():
@@ -42,15 +39,3 @@ def test_pooling_keeps_the_time_of_every_state(story):
     for state in ("idle", "training"):
         assert lengths[state] == pytest.approx(sum(length / 10 for own, length in story if own == state), abs=0.03)
     assert all(a[2] <= b[1] + 0.002 for a, b in pairwise(sorted(lane.spans, key=lambda span: span[1])))
-
-
-def test_the_responses_that_fit_are_spread_over_the_run(tmp_path):
-    run = logs.write(tmp_path, [logs.line(step) for step in range(1, 101)], [logs.sample("x" * 800)] * 3)
-    run.write_samples("val", 50, [logs.sample("x" * 800)] * 100)
-    sheets = some_sheets(run.samples, 40_000)
-    steps = [int(name[5:]) for name in sheets if name.startswith("step")]
-    assert len(msgspec.json.encode(sheets)) < 46_000
-    assert (steps[0], steps[-1]) == (1, 100)
-    assert max(b - a for a, b in pairwise(steps)) <= 16
-    assert len(sheets["val-000050"].groups) + sheets["val-000050"].left_out == 100
-    assert 90 < sheets["val-000050"].left_out < 100

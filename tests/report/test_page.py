@@ -1,62 +1,20 @@
 import os
+import re
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from tailrace.group import Entry, Episode, Group, Prompt, Response
-from tailrace.rundir.samples import Sample
-from tests import browser, vision
+from tailrace.report.index import Index
+from tailrace.report.search import Query, search
+from tailrace.rundir.samples import Sample, SampleResponse
+from tests import vision
 from tests.report import logs
+from tests.report.reader import find, settled, table, traces, visit
 
 MARKUP = "</script><img src=x onerror=\"document.title='ran'\"><!-- <a href='x'>&amp; {{ 1 }} %{x}"
-
-
-@pytest.fixture(scope="module")
-def chromium(need, request):
-    need("playwright")
-    if not browser.PROGRAM:
-        (pytest.fail if request.config.getoption("--all-backends") else pytest.skip)("chromium is not installed")
-    with browser.chromium() as opened:
-        yield opened
-
-
-@pytest.fixture
-def page(chromium):
-    """Tall, so that every chart is in view. No script may fail, and the page's policy may have nothing to refuse."""
-    page, errors = chromium.new_page(viewport={"width": 1400, "height": 3000}), []
-    page.on("pageerror", lambda error: errors.append(str(error)))
-    page.on("console", lambda said: errors.extend([said.text] * (said.type == "error" and "net::" not in said.text)))
-    yield page
-    page.close()
-    assert not errors
-
-
-@pytest.fixture
-def show(page, report):
-    def show(*words):
-        result = report(*words)
-        assert result.exit_code == 0, result.output
-        asked = []
-        page.on("request", lambda request: asked.append(request.url))
-        page.goto(url := Path(result.stdout.strip()).as_uri())
-        page.wait_for_function(browser.DRAWN)
-        assert asked == [url]
-
-    return show
-
-
-def traces(page, title):
-    chart = page.locator(".card", has=page.get_by_role("heading", name=title, exact=True)).locator(".chart")
-    chart.locator(".main-svg").first.wait_for()
-    return chart.evaluate("(chart) => chart.data.map(({ name, x, y }) => ({ name, x, y }))")
-
-
-def table(page, name):
-    head, *rows = (row.locator("th, td").all_text_contents() for row in page.locator(f"#{name} tr").all())
-    return [dict(zip(head, row, strict=True)) for row in rows]
 
 
 def test_a_real_run_is_followed_through_a_death_and_then_reported(run, page, show):
@@ -74,12 +32,12 @@ def test_a_real_run_is_followed_through_a_death_and_then_reported(run, page, sho
             page.get_by_text("was killed by SIGKILL").wait_for()
             pace.unlink()
             output = run.end(process, 0)
-            page.get_by_text("finished", exact=True).wait_for()
-            page.select_option("#sheet", "val-000016")
-            page.get_by_text("val row 3").wait_for()
+            page.locator("#runs .finished").wait_for()
+            visit(page, split="val", steps=16, prompt=3)
+            assert page.get_by_text("val row 3").is_visible()
         finally:
             server.terminate()
-    page.get_by_text("The server has stopped.").wait_for()
+    page.locator("#trouble", has_text="The server has stopped.").wait_for()
 
     show(run.dir)
     steps = run.steps()
@@ -88,10 +46,10 @@ def test_a_real_run_is_followed_through_a_death_and_then_reported(run, page, sho
         "Steps": "16",
         "Deaths": "1",
     }
-    assert page.locator("#findings li").first.text_content() in output
+    assert page.locator("#findings li > span").first.text_content() in output
     panels = {
         "Reward": "reward/mean",
-        "Answer length, in tokens": "response_length/mean",
+        "Response length, in tokens": "response_length/mean",
         "Entropy": "entropy",
         "KL": "kl",
         "Tokens clipped": "clip_fraction",
@@ -111,45 +69,44 @@ def test_a_real_run_is_followed_through_a_death_and_then_reported(run, page, sho
     assert [table(page, "outcomes")[0][key] for key in ("all", "trained", "stale")] == ["32", "32", "0"]
 
     group = run.lines("samples/step-000016")[0]
-    prompt, truth, *responses = page.locator(".group").first.locator(".text").all_text_contents()
+    page.get_by_role("link", name="Its group of 4").click()
+    settled(page)
+    prompt, truth, *responses = page.locator("#followed .text").all_text_contents()
     assert (prompt, truth, responses) == (
         group["prompt"],
         str(group["ground_truth"]),
         [a["text"] for a in group["answers"]],
     )
-    titles = page.locator(".group .text span").evaluate_all("(spans) => spans.map((span) => span.title)")
+    titles = page.locator("#followed .text span").evaluate_all("(spans) => spans.map((span) => span.title)")
     assert titles == [f"version {version}" for response in group["answers"] for version, _ in response["spans"]]
 
 
-def test_runs_are_compared(tmp_path, page, show):
-    for name, reward, rate in (("a/run", 0.25, "1e-5"), ("b/run", 0.75, "2e-5")):
-        lines = [logs.line(step, **{"reward/mean": reward, f"reward/{name[0]}": step}) for step in (1, 2)]
-        logs.write(tmp_path / name, lines, [logs.sample(f"asked in {name}")], [f"train.lr={rate}"])
-    show(tmp_path / "a/run", tmp_path / "b/run", "--output", tmp_path / "both.html")
-    assert [(row["Run"], row["train.lr"], len(row)) for row in table(page, "runs")] == [
-        ("a/run", "1e-05", 8),
-        ("b/run", "2e-05", 8),
-    ]
-    assert [trace["y"] for trace in traces(page, "Reward")] == [[0.25, 0.25], [0.75, 0.75]]
-    page.select_option("#axis", "time_s")
-    page.select_option("#metric", "reward/b")
-    assert traces(page, "reward/b") == [{"name": "b/run: reward/b", "x": [2, 4], "y": [1, 2]}]
-    page.select_option("#run", label="b/run")
-    assert page.locator(".group .text").first.text_content() == "asked in b/run"
-
-
-def test_responses_are_found_and_show_the_version_of_each_part(tmp_path, page, show):
+def test_a_response_shows_the_version_of_each_part_in_grey_and_rewards_are_told_apart(tmp_path, page, show):
     mixed = logs.sample("second", "a😀 tool é", spans=[(3, 2), (None, 6), (4, 1)], reward=-1, problem="timeout")
-    logs.write(tmp_path, [logs.line(1)], [logs.sample("first"), mixed])
-    show(tmp_path)
-    page.fill("#find", "😀 TOOL")
-    spans = page.locator(".group .text span").evaluate_all("(all) => all.map((span) => [span.title, span.textContent])")
-    assert spans == [["version 3", "a😀"], ["not sampled", " tool "], ["version 4", "é"]]
-    assert page.get_by_text("no score: timeout").is_visible()
-    assert "counted as -1" in page.locator(".group:visible").inner_text()
-    page.fill("#find", "")
-    page.locator(".group summary").nth(1).click()
-    page.get_by_text("no score: timeout").wait_for()
+    close = [logs.sample(reward=reward) for reward in (0.9996, 1.0004, 1.0, 0.12341, 0.12344)]
+    show(logs.write(tmp_path, [logs.line(1)], [*close, mixed]).path)
+    assert page.locator(".hit b").all_text_contents() == ["0.9996", "1.0004", "1", "0.12341", "0.12344", "-1"]
+    assert page.text_content("#reader .response b") == "reward 0.9996"
+    find(page, "😀 TOOL")
+    spans = page.locator("#reader .text span")
+    parts = spans.evaluate_all("(all) => all.map((span) => [span.title, span.textContent])")
+    assert parts == [["version 3", "a😀"], ["not sampled", " tool "], ["version 4", "é"]]
+    assert page.locator("#reader mark").all_text_contents() == ["😀", " tool"]
+    shades = spans.evaluate_all("(all) => all.map((span) => getComputedStyle(span).backgroundColor.match(/\\d+/g))")
+    assert shades[0] != shades[2] and all(len(set(shade[:3])) == 1 for shade in shades)
+    assert all(said in page.text_content("#reader") for said in ("no score: timeout", "counted as -1"))
+
+
+def test_a_preference_run_has_its_pairs_and_nothing_about_rewards(tmp_path, page, show):
+    pair = Sample(0, "pairs", "Say it.", None, [SampleResponse(text, 2, False, []) for text in ("yes", "no")])
+    lines = [{"step": step, "time_s": step, "loss": 1 / step, "dpo/accuracy": 0.5} for step in (1, 2)]
+    show(logs.write(tmp_path, lines, [pair], ["algorithm=dpo"]).path)
+    assert page.locator("#panels h3:visible").all_text_contents() == ["Loss", "Pairs ranked rightly"]
+    assert page.locator(".hit b").all_text_contents() == ["chosen", "rejected"] * 2
+    assert not re.search("reward|score", page.locator("#responses").inner_text(), re.IGNORECASE)
+    visit(page, steps=2, prompt=0)
+    chosen, rejected = (each.bounding_box() for each in page.locator("#columns .response").all())
+    assert chosen["y"] == rejected["y"] and chosen["x"] < rejected["x"]
 
 
 def test_users_text_stays_text(tmp_path, page, show):
@@ -163,17 +120,26 @@ def test_users_text_stays_text(tmp_path, page, show):
     page.select_option("#metric", MARKUP)
     assert len(traces(page, MARKUP)) == 1
     assert page.title() == "<b>run&lt;, plain · Tailrace"
-    assert page.locator(".group .text").all_text_contents() == [MARKUP, "1", f"{MARKUP}{MARKUP}: {MARKUP}"]
+    assert page.locator("#reader :is(.text, .remark)").all_text_contents() == [
+        MARKUP,
+        "1",
+        MARKUP,
+        f"{MARKUP}: {MARKUP}",
+    ]
+    find(page, MARKUP)
+    assert page.locator("#results mark").all_text_contents() == [MARKUP, MARKUP]
+    visit(page, sort=MARKUP)
+    assert MARKUP in page.text_content("#nothing")
     assert MARKUP in page.locator("#deaths").text_content()
-    assert "<b>run&lt;: kl" in page.locator(".legendtext").all_text_contents()
-    assert page.locator("main img, main a:not(.modebar-btn)").count() == 0  # in Plotly 6 its buttons are links
+    assert "<b>run&lt;" in page.locator(".key button").all_text_contents()
+    assert page.locator("main img, main a[href=x]").count() == 0
 
 
 def test_a_run_that_has_not_begun_has_a_page(tmp_path, page, show):
     (tmp_path / "run.json").write_text('{"format": 1}')
     show(tmp_path)
     assert table(page, "runs")[0]["Steps"] == "0"
-    assert page.get_by_text("No answers have been logged.").is_visible()
+    assert page.get_by_text("No responses have been logged.").is_visible()
 
 
 def test_a_prompts_images_are_beside_it_and_stored_once(tmp_path, page, show):
@@ -198,8 +164,8 @@ def test_a_prompts_images_are_beside_it_and_stored_once(tmp_path, page, show):
     first, second, words = page.locator(".pictured > *").evaluate_all(boxes)
     assert first["y"] == second["y"] == words["y"] and first["x"] < second["x"] < words["x"]
     assert first["height"] == second["height"] == 224
-    lines = page.locator(".group summary").all()
-    assert [line.locator("img").count() for line in lines] == [1, 1, 0, 0]
+    lines = page.locator(".hit").all()
+    assert [line.locator("img").count() for line in lines] == [1, 1, 0, 0] * 2
     assert len({round(line.bounding_box()["height"]) for line in lines}) == 1
 
 
@@ -214,7 +180,8 @@ def test_an_agents_episode_is_a_conversation_with_its_calls_and_branches(tmp_pat
         Entry(4, {"role": "assistant", "content": "Found."}, 3, 1.0),
     ]
     samples = [logs.sample(episode=Episode(conversation=conversation)), logs.sample()]
-    show(logs.write(tmp_path / "run", [logs.line(1)], samples).path)
+    run = logs.write(tmp_path / "run", [logs.line(1)], samples)
+    show(run.path)
     assert page.locator(".speaker").all_text_contents() == [
         "1. user",
         "2. assistant · 12 tokens at temperature 0.5",
@@ -229,5 +196,6 @@ def test_an_agents_episode_is_a_conversation_with_its_calls_and_branches(tmp_pat
     assert page.locator(".message summary").text_content().startswith("[image]Find it.")
     assert page.locator(".call").text_content().startswith('look({"for":"</script><img')
     assert MARKUP in page.locator(".message").nth(3).text_content() and not page.locator(".message img").count()
-    page.locator("#find").fill("needle")
-    page.get_by_text("1 group found.").wait_for()
+    find(page, "needle")
+    assert (page.text_content("#found"), page.text_content(".message mark")) == ("1 response", "needle")
+    assert search(run.samples, Index(run.samples, "train").update(), Query(find="needle")).total == 1

@@ -1,1 +1,1 @@
-"""`tailrace report`: run directories as one page. Python decides what is shown, and the page's scripts only draw it."""
+"""`tailrace report`: run directories as one page. Python reads the logs, and the scripts in `page/` draw them."""

@@ -1,7 +1,8 @@
-"""The files in samples/, for reading."""
+"""A logged group as the page shows it."""
 
 import base64
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
@@ -9,15 +10,11 @@ import msgspec
 from tailrace.group import Entry
 from tailrace.model.chat import as_parts
 from tailrace.rundir.samples import IMAGES, Sample, SampleResponse
-from tailrace.system.disk import read_lines
-
-MOST_BYTES = 4 << 20
-"""Of responses in a page that stands alone, over all its runs."""
 
 _THUMBNAIL = re.compile(r"[0-9a-f]{32}\.jpg")
 
 
-class Said(msgspec.Struct):
+class Message(msgspec.Struct):
     """A message of an agent's episode. The rest of its fields are those of an `Entry`."""
 
     role: str
@@ -32,121 +29,115 @@ class Said(msgspec.Struct):
 
 
 class Response(msgspec.Struct):
+    place: int
+    """Its index in its group."""
     pieces: list[tuple[int | None, str]]
     """Text, with the version that sampled it."""
+    conversation: list[Message]
+    """An agent's episode has this in place of `pieces`."""
     versions: list[tuple[int, int]]
     tokens: int
     truncated: bool
     reward: float | None
     extras: dict[str, float]
+    unscored: bool
     problem: str | None
     notes: dict[str, str]
-    conversation: list[Said]
-    """An agent's episode has this in place of `pieces`."""
+    given: str | None
+    """What to call a response that the data gives."""
 
 
 class Group(msgspec.Struct):
+    step: int
+    offset: int
+    """Where its line begins in the step's file. With the step, that tells it from every other group."""
     row: int
     data_source: str
     prompt: str
     ground_truth: str
-    responses: list[Response]
     images: list[str]
+    rewards: list[float | None]
+    """Those of all its responses, even where `responses` has only one."""
+    responses: list[Response]
+
+    @classmethod
+    def of(cls, sample: Sample, step: int, offset: int) -> "Group":
+        truth = sample.ground_truth
+        if not isinstance(truth, str):
+            truth = "" if truth is None else msgspec.json.encode(truth).decode()
+        return cls(
+            step=step,
+            offset=offset,
+            row=sample.row,
+            data_source=sample.data_source,
+            prompt=sample.prompt,
+            ground_truth=truth,
+            images=sample.images,
+            rewards=[response.reward for response in sample.responses],
+            responses=[_response(sample, place) for place in range(len(sample.responses))],
+        )
 
 
-class Sheet(msgspec.Struct):
-    """The first groups of one file."""
-
-    groups: list[Group]
-    left_out: int
-    thumbnails: dict[str, str]
-    """The groups' images by name, each a JPEG in Base64, or empty if its file is gone."""
+def is_unscored(response: SampleResponse) -> bool:
+    return response.reward is None or response.imputed or response.problem is not None
 
 
-def sheet_names(folder: Path) -> list[str]:
-    """By step, with a validation after the training of its step."""
-    names = [file.stem for file in folder.glob("*.jsonl") if re.fullmatch(r"(step|val)-[0-9]+", file.stem)]
-    return sorted(names, key=lambda name: (int(name.partition("-")[2]), name))
+def searched_text(response: SampleResponse) -> str:
+    """Return the text that a search looks through, which is what the page shows. `search.js` has the same rule."""
+    if response.episode is None or not response.episode.conversation:
+        return response.text
+    messages = map(_message, response.episode.conversation)
+    return "\n".join(text for each in messages for text in (each.reasoning, each.text, *each.calls) if text)
 
 
-def read_sheet(folder: Path, name: str, room: int = MOST_BYTES) -> Sheet:
-    samples, groups = read_lines(folder / f"{name}.jsonl", Sample), []
-    thumbnails: dict[str, str] = {}
-    for sample in samples:
-        if room <= 0:
-            break
-        groups.append(_group(sample))
-        room -= len(msgspec.json.encode(groups[-1]))
-        for image in sample.images:
-            if image not in thumbnails:
-                thumbnails[image] = _thumbnail(folder, image)
-                room -= len(thumbnails[image])
-    return Sheet(groups, len(samples) - len(groups), thumbnails)
+def thumbnails(folder: Path, groups: Iterable[Group]) -> dict[str, str]:
+    """Return the groups' images by name, each a JPEG in Base64. One whose file is gone is left out."""
+    found = {}
+    for name in sorted({name for group in groups for name in group.images}):
+        file = folder / IMAGES / name
+        # The name comes from a file, so it is not trusted to stay in the folder.
+        if _THUMBNAIL.fullmatch(name) and file.is_file() and not file.is_symlink():
+            found[name] = base64.b64encode(file.read_bytes()).decode()
+    return found
 
 
-def some_sheets(folder: Path, room: int) -> dict[str, Sheet]:
-    """As many as fit, of training and of validation in turn, and spread over the run."""
-    names = sheet_names(folder)
-    ranked = [
-        (place, name)
-        for kind in ("step", "val")
-        for place, name in enumerate(_spread([name for name in names if name.startswith(kind)]))
-    ]
-    sheets, each = {}, room // 8
-    for _, name in sorted(ranked):
-        if room <= 0:
-            break
-        sheets[name] = read_sheet(folder, name, each)
-        room -= len(msgspec.json.encode(sheets[name]))
-    return {name: sheets[name] for name in names if name in sheets}
-
-
-def _spread(names: list[str]) -> list[str]:
-    """The last, the first, and then ever closer ones between: wherever it is cut, the run is covered evenly."""
-    order = sorted(range(len(names)), key=lambda index: (index != len(names) - 1, index != 0, -(index & -index)))
-    return [names[index] for index in order]
-
-
-def _thumbnail(folder: Path, name: str) -> str:
-    """The name comes from a file, so it is not trusted to stay in the folder."""
-    file = folder / IMAGES / name
-    if _THUMBNAIL.fullmatch(name) and file.is_file() and not file.is_symlink():
-        return base64.b64encode(file.read_bytes()).decode()
-    return ""
-
-
-def _group(sample: Sample) -> Group:
-    truth = sample.ground_truth
-    text = "" if truth is None else truth if isinstance(truth, str) else msgspec.json.encode(truth).decode()
-    return Group(
-        sample.row, sample.data_source, sample.prompt, text, list(map(_response, sample.responses)), sample.images
+def _response(sample: Sample, place: int) -> Response:
+    response = sample.responses[place]
+    conversation = list(map(_message, response.episode.conversation)) if response.episode else []
+    given = None
+    if not response.versions and response.reward is None and not response.problem and not response.episode:
+        given = ("chosen", "rejected")[place] if len(sample.responses) == 2 else "given"
+    return Response(
+        place=place,
+        pieces=[] if conversation else _pieces(response),
+        conversation=conversation,
+        versions=response.versions,
+        tokens=response.tokens,
+        truncated=response.truncated,
+        reward=response.reward,
+        extras=response.extras,
+        unscored=is_unscored(response),
+        problem=response.problem,
+        notes=response.notes,
+        given=given,
     )
 
 
-def _response(response: SampleResponse) -> Response:
-    """Cut here, since JavaScript counts characters differently."""
-    conversation = list(map(_said, response.episode.conversation)) if response.episode else []
+def _pieces(response: SampleResponse) -> list[tuple[int | None, str]]:
+    """The text is cut here, since JavaScript counts characters differently."""
     pieces, start = [], 0
-    for version, length in response.spans or [(None, len(response.text))]:
+    for version, length in response.spans:
         pieces.append((version, response.text[start : start + length]))
         start += length
-    return Response(
-        [] if conversation else pieces,
-        response.versions,
-        response.tokens,
-        response.truncated,
-        response.reward,
-        response.extras,
-        response.problem,
-        response.notes,
-        conversation,
-    )
+    if start < len(response.text):
+        pieces.append((None, response.text[start:]))
+    return pieces
 
 
-def _said(entry: Entry) -> Said:
+def _message(entry: Entry) -> Message:
     message = entry.message
     functions = [call["function"] for call in message.get("tool_calls", ())]
-    return Said(
+    return Message(
         message["role"],
         "".join(part.get("text", "[image]") for part in as_parts(message["content"])),
         message.get("reasoning_content", ""),

@@ -15,7 +15,6 @@ from tailrace.observe.metrics import Metrics
 from tailrace.report.curves import Curve, curves
 from tailrace.report.headlines import Headline, training_headlines, validation_headlines
 from tailrace.report.lanes import Lane, lanes
-from tailrace.report.responses import sheet_names
 from tailrace.report.settings import RunSettings
 from tailrace.report.status import State, status_of
 from tailrace.rundir.directory import About, RunDirectory
@@ -38,7 +37,6 @@ class Summary(msgspec.Struct):
     lanes: list[Lane]
     ledger: dict[str, int]
     settings: dict[str, str]
-    sheets: list[str]
 
 
 def open_runs(paths: Sequence[Path]) -> dict[str, RunDirectory]:
@@ -86,7 +84,6 @@ def summarise(name: str, run: RunDirectory) -> Summary:
         lanes=lanes(changes, end_s),
         ledger={outcome: outcomes[outcome] for outcome in get_args(Outcome)},
         settings=shown.table(),
-        sheets=sheet_names(run.samples),
     )
 
 

@@ -21,9 +21,9 @@ def compare(first: Path, second: Path) -> dict[str, Any]:
     if not (played := [pair for pair in pairs if all(sample.responses for sample in pair)]):
         raise InputError(f"{first} and {second} have no prompt for which the agent called the model in both")
     before, after = zip(*played, strict=True)
-    problems, scores = list(map(_problem, before)), [_scores(before), _scores(after)]
+    problems, scores = list(map(problem_of, before)), [_scores(before), _scores(after)]
     differences = [new - old for old, new in zip(*scores, strict=True)]
-    solved = list(zip(_solved(before), _solved(after), strict=True))
+    solved = list(zip(map(is_solved, before), map(is_solved, after), strict=True))
 
     def side(file: Path, own: int) -> dict[str, Any]:
         only = [
@@ -94,7 +94,8 @@ def _read(file: Path) -> list[Sample]:
     return samples
 
 
-def _problem(sample: Sample) -> Hashable:
+def problem_of(sample: Sample) -> Hashable:
+    """Return a key that is equal for rows that pose the same problem, in any run."""
     truth = msgspec.json.encode(sample.ground_truth, order="sorted")
     return sample.data_source, sample.prompt, truth, *sample.images
 
@@ -103,7 +104,7 @@ def _paired(before: list[Sample], after: list[Sample], first: Path, second: Path
     """Put the second in the order of the first. Rows that pose the same problem are paired in their own order."""
     unpaired: dict[Hashable, list[Sample]] = defaultdict(list)
     for sample in reversed(after):
-        unpaired[_problem(sample)].append(sample)
+        unpaired[problem_of(sample)].append(sample)
 
     def refusal(sample: Sample, has: Path, lacks: Path) -> InputError:
         return InputError(
@@ -114,7 +115,7 @@ def _paired(before: list[Sample], after: list[Sample], first: Path, second: Path
 
     partners = []
     for sample in before:
-        if not (same := unpaired[_problem(sample)]):
+        if not (same := unpaired[problem_of(sample)]):
             raise refusal(sample, first, second)
         partners.append(same.pop())
     if left := [sample for same in unpaired.values() for sample in same]:
@@ -129,7 +130,7 @@ def _scores(samples: Sequence[Sample]) -> list[float]:
     return [fmean(floor if reward is None else reward for reward in own) for own in rewards]
 
 
-def _solved(samples: Sequence[Sample]) -> list[bool]:
+def is_solved(sample: Sample) -> bool:
     """A prompt is solved if a response has an `acc`, or else a score, of 1 or more."""
 
     def is_right(response: SampleResponse) -> bool:
@@ -137,4 +138,4 @@ def _solved(samples: Sequence[Sample]) -> list[bool]:
             return False
         return response.extras.get("acc", response.extras.get("score", response.reward)) >= 1
 
-    return [any(map(is_right, sample.responses)) for sample in samples]
+    return any(map(is_right, sample.responses))

@@ -9,34 +9,34 @@ const FORKS = {
 };
 const LONG_MESSAGE = 600; // characters, from which a message that the agent wrote is folded
 
-const conversationTexts = (response) => response.conversation.flatMap((said) => [said.text, said.reasoning, ...said.calls]);
-
 function conversationFacts(conversation) {
-  const calls = conversation.filter((said) => said.tokens).length, forks = conversation.filter((said) => said.fork).length;
+  const calls = conversation.filter((message) => message.tokens).length;
+  const forks = conversation.filter((message) => message.fork).length;
   return calls ? [`${count(calls, "call")}, ${count(forks, "fork")}`] : [];
 }
 
-function conversationView(conversation) {
-  return conversation.flatMap((said, place) => {
-    const view = messageView(said, place);
-    if (!place || (said.parent === place - 1 && !said.fork)) return [view];
-    const from = said.parent == null ? "from the start" : `after message ${said.parent + 1}`;
-    const rule = said.fork ? `A new branch ${from}, ${FORKS[said.fork]}` : `Going on ${from}`;
-    return [make("div", { className: "branch" }, rule), view];
+function conversationView(conversation, wanted) {
+  return conversation.flatMap((message, place) => {
+    const element = messageView(message, place, wanted);
+    if (!place || (message.parent === place - 1 && !message.fork)) return [element];
+    const from = message.parent == null ? "from the start" : `after message ${message.parent + 1}`;
+    const rule = message.fork ? `A new branch ${from}, ${FORKS[message.fork]}` : `Going on ${from}`;
+    return [make("div", { className: "branch" }, rule), element];
   });
 }
 
-function messageView(said, place) {
-  const sampled = said.tokens ? ` · ${count(said.tokens, "token")} at temperature ${figure(said.temperature)}` : "";
-  const head = make("div", { className: "quiet speaker" }, `${place + 1}. ${said.role}${sampled}`);
-  if (said.truncated) head.append(make("span", { className: "bad" }, " · cut off"));
-  const folded = !said.tokens && said.text.length > LONG_MESSAGE;
+function messageView(message, place, wanted) {
+  const sampled = message.tokens ? ` · ${count(message.tokens, "token")} at temperature ${figure(message.temperature)}` : "";
+  const head = make("div", { className: "quiet speaker" }, `${place + 1}. ${message.role}${sampled}`);
+  if (message.truncated) head.append(make("span", { className: "bad" }, " · cut off"));
+  const text = make("div", {}, ...marked(message.text, wanted));
+  const folded = !message.tokens && message.text.length > LONG_MESSAGE && !text.querySelector("mark");
   return make(
     "div",
-    { className: said.tokens ? "message sampled" : "message" },
+    { className: message.tokens ? "message sampled" : "message" },
     head,
-    ...(said.reasoning ? [make("div", { className: "given" }, said.reasoning)] : []),
-    folded ? make("details", {}, make("summary", {}, said.text.slice(0, 120)), said.text) : make("div", {}, said.text),
-    ...said.calls.map((call) => make("div", { className: "call" }, call)),
+    message.reasoning !== "" && make("div", { className: "unsampled" }, ...marked(message.reasoning, wanted)),
+    folded ? make("details", {}, make("summary", {}, ...snippet(message.text, "")), text) : text,
+    ...message.calls.map((call) => make("div", { className: "call" }, ...marked(call, wanted))),
   );
 }

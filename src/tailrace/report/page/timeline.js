@@ -11,8 +11,18 @@ const STATES = {
   dead: "#c4262e",
 };
 
+const LEAST_LANE = 12, USUAL_LANE = 26, AROUND_LANES = 110; // pixels
+
+// The chart is as high for one run as for another. Workers that join later share that height, until it gets too tight.
+function sizeTimeline(runs) {
+  const chart = byId("timeline"), most = Math.max(5, ...runs.map((run) => run.lanes.length));
+  if (chart.offsetHeight < AROUND_LANES + LEAST_LANE * most) {
+    chart.style.height = `${AROUND_LANES + (most > 30 ? LEAST_LANE : USUAL_LANE) * most}px`;
+  }
+}
+
 function showTimeline(run) {
-  const { lanes } = run, pitch = lanes.length > 30 ? 12 : 26;
+  const { lanes } = run;
   const traces = Object.entries(STATES).flatMap(([state, fillcolor]) => {
     const x = [], y = [];
     lanes.forEach((lane, place) => {
@@ -36,8 +46,7 @@ function showTimeline(run) {
     opacity: 0,
     showlegend: false,
   });
-  const deaths = lanes.flatMap((lane, place) => lane.deaths.map(([time, cause]) => ({ time, cause, place, lane })));
-  deaths.sort((a, b) => a.time - b.time);
+  const deaths = lanes.flatMap((lane, place) => lane.deaths.map(([time, cause]) => ({ time, cause, place })));
   traces.push({
     name: "death",
     x: deaths.map((death) => death.time),
@@ -48,7 +57,8 @@ function showTimeline(run) {
     marker: { symbol: "x", size: 13, color: STATES.dead, line: { color: "#fff", width: 1 } },
   });
   const layout = {
-    height: 80 + pitch * lanes.length,
+    height: byId("timeline").offsetHeight,
+    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
     margin: { l: 90, r: 16, t: 34, b: 30 },
     showlegend: true,
     xaxis: { zeroline: false, ticksuffix: " s" },
@@ -65,7 +75,15 @@ function showTimeline(run) {
   byId("timeline-note").textContent = lanes.every((lane) => lane.exact)
     ? ""
     : "There are too many changes to draw, so each stretch of time is divided among the states by their shares of it.";
-  const named = ({ cause, lane }) => (cause.includes(lane.worker.split(" ")[0]) ? cause : `${lane.worker}: ${cause}`);
-  const told = (death) => `${named(death)}, at ${duration(death.time)}`;
-  byId("deaths").replaceChildren(...deaths.map((death) => make("li", {}, told(death))));
+}
+
+function showDeaths(runs) {
+  const items = runs.flatMap((run, place) => {
+    const deaths = run.lanes.flatMap(({ worker, deaths }) => deaths.map(([time, cause]) => ({ time, cause, worker })));
+    return deaths.sort((a, b) => a.time - b.time).map(({ time, cause, worker }) => {
+      const named = cause.includes(worker.split(" ")[0]) ? cause : `${worker}: ${cause}`;
+      return make("li", {}, ...(runs.length > 1 ? [nameOf(run, place), " "] : []), `${named}, at ${duration(time)}`);
+    });
+  });
+  fillNotices("deaths", items);
 }

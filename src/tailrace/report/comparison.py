@@ -1,0 +1,56 @@
+"""The validation prompts that one run solves and another does not, by the rules of `tailrace compare`."""
+
+from collections.abc import Hashable, Sequence
+
+import msgspec
+
+from tailrace.report.files import list_files
+from tailrace.rundir.comparison import is_solved, problem_of
+from tailrace.rundir.directory import RunDirectory
+from tailrace.rundir.samples import Sample
+
+_SHOWN = 200  # characters of a prompt
+
+
+class Disputed(msgspec.Struct):
+    """A prompt that some run solves and another does not. Its lists have an entry for each run."""
+
+    prompt: str
+    rows: list[int | None]
+    """None for a run that was not validated on it."""
+    solved: list[bool]
+
+
+class Comparison(msgspec.Struct):
+    steps: list[int | None]
+    """That of each run's latest validation, if it has one."""
+    shared: list[list[int]]
+    """For each two runs, on how many prompts both were validated."""
+    disputed: list[Disputed]
+
+
+def compare_validations(runs: Sequence[RunDirectory]) -> Comparison | None:
+    if len(runs) < 2:
+        return None
+    latest = [max(list_files(run.samples, "val").values(), default=None) for run in runs]
+    problems = [_by_problem(list(file.read()[0].values())) if file else {} for file in latest]
+    disputed = []
+    for problem in dict.fromkeys(problem for own in problems for problem in own):
+        samples = [own.get(problem) for own in problems]
+        posed = [sample for sample in samples if sample]
+        if len(set(map(is_solved, posed))) == 2:
+            rows = [sample.row if sample else None for sample in samples]
+            solved = [sample is not None and is_solved(sample) for sample in samples]
+            disputed.append(Disputed(posed[0].prompt[:_SHOWN], rows, solved))
+    shared = [[len(first.keys() & second.keys()) for second in problems] for first in problems]
+    return Comparison([file.step if file else None for file in latest], shared, disputed)
+
+
+def _by_problem(samples: Sequence[Sample]) -> dict[Hashable, Sample]:
+    """Of the rows that pose the same problem, take the first that is solved, or else the first."""
+    chosen: dict[Hashable, Sample] = {}
+    for sample in samples:
+        problem = problem_of(sample)
+        if problem not in chosen or (is_solved(sample) and not is_solved(chosen[problem])):
+            chosen[problem] = sample
+    return chosen
