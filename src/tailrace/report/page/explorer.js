@@ -1,6 +1,7 @@
 // The explorer of responses: its controls, and when it searches. Results never change under someone who is reading them.
 
-const TYPING_MS = 250, UNFINISHED_MS = 400;
+const TYPING_MS = 250;
+const UNFINISHED_MS = 1500; // between searches while the server is reading the logs, since each one slows that down
 
 // The search whose results are on the page. `progress` is how far the run had come.
 let shown = { key: null, query: {}, found: null, progress: null };
