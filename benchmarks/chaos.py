@@ -16,7 +16,7 @@ from pathlib import Path
 
 from harness import machine
 
-sys.path.append(str(Path(__file__).parents[1]))
+sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests import disks, tiny
 from tests.run import chaos
 from tests.run.harness import Run

@@ -23,7 +23,7 @@ import torch
 from harness import machine
 from tensordict import TensorDict
 
-sys.path.append(str(Path(__file__).parents[1]))
+sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests import services
 
 TARGETS = {

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from harness import machine
 
-sys.path.append(str(Path(__file__).parents[1]))
+sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.queue.storm import check, storm
 
 
