@@ -99,7 +99,9 @@ test-vllm: .venv-vllm/installed
 	touch $@
 
 # What the benchmarks compare with. AMD's kernels for vLLM are kept apart, so that test-vllm runs without them.
+# Under the pinned ANTLR, pip gives TransferQueue an OmegaConf that is too old for it. math-verify also takes an older ANTLR.
 peers: .venv/installed-dev,bench .venv-vllm/installed .venv-unsloth/installed
+	$(PIP_INSTALL) 'hydra-core>=1.3' 'omegaconf>=2.3'
 	$(VLLM)/python -m pip install --quiet --no-warn-conflicts 'trl>=1.20,<1.21'
 	$(VLLM)/python -m pip install --quiet --no-deps --upgrade --target .venv-vllm/zentorch zentorch==2.13.0.1 deprecated wrapt
 
