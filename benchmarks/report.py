@@ -28,8 +28,8 @@ from tailrace.rundir.directory import RunDirectory
 from tailrace.rundir.samples import Sample, SampleResponse
 
 ROOT = Path(__file__).parents[1]
-sys.path.append(str(ROOT / "tests"))
-import browser  # noqa: E402
+sys.path.insert(0, str(ROOT))
+from tests import browser  # noqa: E402
 
 STEPS, GROUPS, GROUP_SIZE = 10_000, 10, 10
 TARGET_S, SETTLE_S = 2.0, 3.0

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tailrace.errors import InputError, RunError
+from tailrace.system.collector import collector_paused
 from tailrace.system.extras import require
-from tailrace.system.startup import become_supervisor, importing
+from tailrace.system.startup import become_supervisor
 
 if TYPE_CHECKING:
     from tailrace.config.settings import Settings
@@ -32,7 +33,7 @@ def train(*sources: str | os.PathLike[str] | Mapping[str, Any], **settings: Any)
     if conflicts := training_conflicts(resolved):
         raise InputError("\n".join(conflicts))
     with _without_secrets(resolved), _launcher(resolved) as launcher:
-        with importing():
+        with collector_paused():
             from tailrace.run import start
 
         return start.train(resolved, launcher)
@@ -52,7 +53,7 @@ def evaluate(
     if conflicts := evaluation_conflicts(resolved):
         raise InputError("\n".join(conflicts))
     with _without_secrets(resolved), _launcher(resolved) as launcher:
-        with importing():
+        with collector_paused():
             from tailrace.run import evaluation
 
         return evaluation.evaluate(resolved, launcher, None if output is None else Path(output).expanduser())
@@ -103,7 +104,7 @@ def _launcher(settings: "Settings") -> AbstractContextManager["Launcher"]:
         if not (os.environ.get("RAY_ADDRESS") or settings.storage.ray.address):
             # Ray reads this as it is imported, and then keeps to loopback.
             os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
-    with importing():
+    with collector_paused():
         if settings.launcher == "local":
             from tailrace.run.fleet.local import LocalLauncher
 

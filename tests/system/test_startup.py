@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from tailrace.system.startup import cpu_environment, importing
+from tailrace.system.collector import collector_paused
+from tailrace.system.startup import cpu_environment
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 
@@ -83,7 +84,7 @@ def test_any_other_process_is_not_forked(tmp_path, name, more):
 def test_the_collector_is_left_as_it_was_even_if_an_import_fails(collecting):
     (gc.enable if collecting else gc.disable)()
     try:
-        with pytest.raises(ImportError), importing():
+        with pytest.raises(ImportError), collector_paused():
             assert not gc.isenabled()
             raise ImportError
         assert gc.isenabled() == collecting

@@ -4,13 +4,10 @@ It is a cache that lasts as long as the process. Nothing is written to the run d
 compared with the files: whatever has changed is read again.
 """
 
-import gc
 import math
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,6 +18,7 @@ import pyarrow as pa
 from tailrace.report.files import SamplesFile, Split, list_files
 from tailrace.report.responses import is_unscored, searched_text
 from tailrace.rundir.samples import Sample
+from tailrace.system.collector import collector_paused
 
 BATCH_BYTES = 4 << 20
 """Files are read this many bytes at a time, so that memory does not grow with the run."""
@@ -118,19 +116,7 @@ def _take_newest(unread: list[SamplesFile]) -> list[SamplesFile]:
     return taken
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Decoded lines have no cycles, and looking for some among so many objects would double the time."""
-    was_running = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_running:
-            gc.enable()
-
-
-@_collector_paused()
+@collector_paused()  # decoded lines have no cycles, and looking for some would double the time
 def read_batch(files: list[SamplesFile], *, with_text: bool) -> Batch:
     steps: list[int] = []
     offsets: list[int] = []

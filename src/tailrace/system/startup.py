@@ -13,8 +13,7 @@ import os
 import platform
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 _REPLACED = "TAILRACE_REPLACED_VARIABLES"
@@ -63,18 +62,6 @@ def restart_as_worker() -> None:
 def can_fork_workers() -> bool:
     """Whether a fork of this process would be as good a worker as a new interpreter."""
     return bool(_replaced) and threading.active_count() == 1
-
-
-@contextmanager
-def importing() -> Iterator[None]:
-    """Hold off the garbage collector, which would go through the growing heap again and again and find nothing."""
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if collecting:
-            gc.enable()
 
 
 def become_supervisor() -> None:

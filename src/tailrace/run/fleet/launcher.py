@@ -14,7 +14,7 @@ from tailrace.run.plan import Plan
 from tailrace.run.stages import roles
 from tailrace.run.workers.link import Link, serve
 from tailrace.system.child import NO_PROGRESS_BARS
-from tailrace.system.startup import importing
+from tailrace.system.collector import collector_paused
 
 MODULES = {name: f"tailrace.run.workers.{role.module}" for name, role in roles(Settings()).items()}
 
@@ -54,7 +54,7 @@ def work(worker_id: WorkerId, name: str, plan: Callable[[], Plan], connection: C
     """A worker's process. The link comes first, so that it shows signs of life while it loads what it needs."""
 
     def loop(link: Link) -> None:
-        with importing():
+        with collector_paused():
             own = plan()
             role = importlib.import_module(MODULES[worker_id.role])
         own.check_models()

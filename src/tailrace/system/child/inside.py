@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection
 
 from tailrace.system.child.keeper import STOP_SIGNALS, signal_on_close
 from tailrace.system.child.output import discard_lost_output, ignore_write_errors
-from tailrace.system.startup import importing
+from tailrace.system.collector import collector_paused
 
 Setup = Callable[[], object]
 
@@ -81,7 +81,7 @@ def run_child(job: int, connection: int, lifeline: int, leftovers: int | None) -
             file.seek(0)
             sys.path[:] = pickle.load(file)
             set_up(pickle.load(file))
-            with importing():
+            with collector_paused():
                 target = pickle.load(file)
         target(duplicate)
     except Exception:
