@@ -174,7 +174,7 @@ def test_what_harms_learning_is_a_warning_that_points_at_its_responses(kind, wor
         pytest.param(RISING | {"val/score": 0.0, "val/stderr": 0, "val/prompts": 2}, [], id="two validation prompts"),
         pytest.param(RISING | {"reward/acc": ramp(0.1, 0.3)}, [], id="a format is learned faster than the task"),
         pytest.param(
-            FAULTS["accuracy_gap"] | FAULTS["validation_gap"] | {"reward/overlong": ramp(-0.7, 0)},
+            FAULTS["accuracy_gap"] | FAULTS["validation_gap"] | {"reward/overlong": ramp(-0.7, 0), "val/acc": 0.1},
             ["algorithm=dapo"],
             id="the overlong penalty fades",
         ),
@@ -189,6 +189,19 @@ def test_what_harms_learning_is_a_warning_that_points_at_its_responses(kind, wor
 )
 def test_what_only_looks_like_a_fault_is_no_warning(changes, words):
     assert warnings(changes, *words) == []
+
+
+@pytest.mark.parametrize(
+    ("accuracy", "validation", "kinds"), [(7 / 8, 0.97, []), (7 / 8, 0.5, ["entropy"]), (1 / 8, 0.97, ["entropy"])]
+)
+def test_a_task_can_be_solved_though_dynamic_sampling_leaves_out_the_solved_groups(accuracy, validation, kinds):
+    changes = FAULTS["entropy"] | {"groups/filtered": 80, "reward/acc": accuracy, "val/acc": validation}
+    assert warnings(changes, "algorithm=dapo") == kinds
+
+
+@pytest.mark.parametrize(("validation", "kinds"), [(ramp(0.2, 0.6), []), (None, []), (0.2, ["accuracy_gap"])])
+def test_an_accuracy_that_dynamic_sampling_holds_level_is_reward_hacking_only_if_validation_agrees(validation, kinds):
+    assert warnings(RISING | {"reward/acc": 0.5, "val/acc": validation}, "algorithm=dapo") == kinds
 
 
 def test_validation_that_rose_at_first_and_then_stopped_is_found():

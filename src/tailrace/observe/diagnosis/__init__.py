@@ -21,7 +21,7 @@ def diagnose(lines: Lines, settings: Settings, *, shared_cores: bool, since: int
     symptoms: list[Symptom | None] = []
     if settings.generates and settings.policy_coef:
         symptoms += [
-            reward_hacking.accuracy_gap(steps, settings),
+            reward_hacking.accuracy_gap(lines, steps, settings),
             reward_hacking.validation_gap(lines, steps, settings),
             reward_hacking.length_bias(steps),
         ]

@@ -39,7 +39,7 @@ def entropy(steps: Lines, settings: Settings) -> Symptom | None:
     if not (settings.policy_coef and after.below(min(0.2, before.mean / 5))):
         return None
     facts = f"Entropy has collapsed: it fell from {before.mean:.3g} {during(first)} to {after.mean:.3g} {during(last)}"
-    if is_solved(steps):
+    if is_solved(steps, settings):
         return Symptom("entropy", f"{facts}, as the reward neared its highest.", view=view_of(last), warning=False)
     early, late = both_ends(steps[-max(2 * FEWEST_STEPS, len(steps) // 2) :])
     if (mean_reward(late, settings) - mean_reward(early, settings)).above(0):

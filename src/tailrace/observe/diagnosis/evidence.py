@@ -67,10 +67,17 @@ def mean_reward(steps: Lines, settings: Settings) -> Estimate:
     return Estimate.of([line["reward/mean"] - total(line, *penalties) for line in having(steps, "reward/mean")])
 
 
-def is_solved(steps: Lines) -> bool:
-    """Whether accuracy, or else the reward, has never been above 1 and is now close to it."""
-    key = "reward/acc" if "reward/acc" in steps[-1] else "reward/mean"
-    return mean_of(latest(steps), key).mean >= 0.9 and all(total(line, key) <= 1 for line in steps)
+def is_solved(steps: Lines, settings: Settings) -> bool:
+    """Whether accuracy, or else the reward, has never been above 1 and is now close to it.
+
+    Under `filter_groups` every group in a step has a wrong response, so that groups of 8 cannot get past 7/8. There it
+    is enough that half are right, if validation is close to 1.
+    """
+    key, val_key = ("reward/acc", "val/acc") if "reward/acc" in steps[-1] else ("reward/mean", "val/score")
+    validations = having(steps, val_key)
+    vouched_for = settings.algorithm.filter_groups and validations and 0.9 <= validations[-1][val_key] <= 1
+    least = 0.5 if vouched_for else 0.9
+    return mean_of(latest(steps), key).mean >= least and all(total(line, key) <= 1 for line in steps)
 
 
 def during(steps: Lines) -> str:

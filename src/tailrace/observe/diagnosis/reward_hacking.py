@@ -26,7 +26,7 @@ _READ_THE_BEST = "Read the best-scored responses."
 _MEND_THE_REWARD = Advice("change the reward, if they do not deserve their scores")
 
 
-def accuracy_gap(steps: Lines, settings: Settings) -> Symptom | None:
+def accuracy_gap(lines: Lines, steps: Lines, settings: Settings) -> Symptom | None:
     """Validation has the same reward, so a gamed one rises there too. Only the scorer's own `acc` then tells."""
     early, late = both_ends(having(steps, "reward/acc"))
     before, after = mean_reward(early, settings), mean_reward(late, settings)
@@ -34,8 +34,12 @@ def accuracy_gap(steps: Lines, settings: Settings) -> Symptom | None:
         return None
     accuracy_before, accuracy_after = mean_of(early, "reward/acc"), mean_of(late, "reward/acc")
     gain = accuracy_after - accuracy_before
-    if gain.above(0) or not gain.below(0.1) or is_solved(steps):
+    if gain.above(0) or not gain.below(0.1) or is_solved(steps, settings):
         return None
+    if settings.algorithm.filter_groups:  # which holds a step's accuracy near a half, so validation has to agree
+        validations = having(lines, "val/acc")
+        if len(validations) < 2 or validations[-1]["val/acc"] - validations[0]["val/acc"] >= 0.1:
+            return None
     facts = (
         f"The reward is rising, and accuracy is not: the reward went from {before.mean:.3g} {during(early)} to "
         f"{after.mean:.3g} {during(late)}, and accuracy from {accuracy_before.mean:.3g} to {accuracy_after.mean:.3g}. "

@@ -22,7 +22,7 @@ _WIDE_GAP, _NOTABLE_GAP = 0.1, 0.05  # bfloat16 alone gives about 0.02
 def truncated(steps: Lines, settings: Settings) -> Symptom | None:
     recent = latest(steps)
     share = mean_of(recent, "response_length/truncated")
-    if not share.above(0.5) or is_solved(steps):
+    if not share.above(0.5) or is_solved(steps, settings):
         return None
     if settings.agent.given:
         facts = f"Most episodes are cut off: {during(recent)}, {share.mean:.0%} ended at a limit."
@@ -73,7 +73,7 @@ def no_signal(steps: Lines, settings: Settings) -> Symptom | None:
     if not share.above(0.7):
         return None
     facts = f"Most groups have no signal: {during(recent)} the responses were all equally right in {share.mean:.0%}."
-    if is_solved(steps):
+    if is_solved(steps, settings):
         facts += " Nearly all of them get the full reward, so little is left to learn."
         return Symptom("no_signal", facts, [Advice("train on harder prompts")], view_of(recent), warning=False)
     facts += " The prompts are too easy or too hard, or the reward cannot tell responses apart."
