@@ -1,6 +1,6 @@
 import json
 
-from tailrace.config import load_settings, public_settings
+from tailrace.config import dump_settings, load_settings, public_settings
 from tailrace.report.summary import summarise
 from tests.report import logs
 
@@ -24,3 +24,12 @@ def test_someone_who_cannot_read_the_private_settings_gets_the_same_report(tmp_p
     run.settings_file.mkdir()  # which nobody can read, unlike a file of mode 0 when the tests run as root
     assert summarise("run", run) == owners
     assert owners.findings and owners.settings
+
+
+def test_an_edit_of_the_config_that_no_step_was_taken_with_is_not_reported(tmp_path):
+    run = logs.write(tmp_path / "run", [logs.line(1)], cause="401: sk-4711 has expired")
+    run.write_settings(load_settings(*WORDS, "train.lr=0.25"))
+    run.settings_file.write_text(dump_settings(load_settings(*WORDS, "train.lr=0.5")))
+    summary = summarise("run", run)
+    assert summary.settings["train.lr"] == "0.25"
+    assert summary.lanes[0].deaths[0][1] == "401: <reward.kwargs.api_key> has expired"

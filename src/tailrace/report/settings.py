@@ -15,18 +15,22 @@ class RunSettings:
     settings: Settings | None = None
     problem: str = ""
     """Why the settings could not be read, if the run has any."""
+    with_secrets: Settings | None = None
 
     @classmethod
     def of(cls, run: RunDirectory) -> "RunSettings":
-        """Only the run's owner can read config.yaml. Anyone else gets its public copy."""
-        problem = ""
-        for file in (run.settings_file, run.path / "settings.json"):
+        """The public copy comes first, since config.yaml may have been edited for a resume or for another run.
+
+        Only config.yaml has the secrets to hide, and only the run's owner can read it.
+        """
+        loaded, problem = [], ""
+        for file in (run.path / "settings.json", run.settings_file):
             if file.exists():
                 try:
-                    return cls(load_settings(file))
+                    loaded.append(load_settings(file))
                 except InputError as error:  # such as a setting of a later release
                     problem = problem or f"{file.name} cannot be read: {error}"
-        return cls(problem=problem)
+        return cls(loaded[0], with_secrets=loaded[-1]) if loaded else cls(problem=problem)
 
     def table(self) -> dict[str, str]:
         """Return each setting's value as JSON, by its dotted key."""
@@ -40,4 +44,4 @@ class RunSettings:
 
     def scrub(self, text: str) -> str:
         """Hide the secrets in a text from the run's logs, such as the cause of a death."""
-        return text if self.settings is None or not text else scrub(text, self.settings)
+        return text if self.with_secrets is None or not text else scrub(text, self.with_secrets)
