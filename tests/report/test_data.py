@@ -7,7 +7,9 @@ from hypothesis import strategies as st
 
 from tailrace.observe.timeline import Change
 from tailrace.report import lanes as lanes_module
+from tailrace.report.comparison import Comparison, compare_validations
 from tailrace.report.lanes import lanes
+from tests.report import logs
 
 
 def test_a_post_is_dead_until_its_replacement_works_and_empty_once_it_has_ended():
@@ -39,3 +41,10 @@ def test_pooling_keeps_the_time_of_every_state(story):
     for state in ("idle", "training"):
         assert lengths[state] == pytest.approx(sum(length / 10 for own, length in story if own == state), abs=0.03)
     assert all(a[2] <= b[1] + 0.002 for a, b in pairwise(sorted(lane.spans, key=lambda span: span[1])))
+
+
+def test_a_run_with_no_reward_is_not_said_to_solve_nothing(tmp_path):
+    runs = [logs.write(tmp_path / name, []) for name in ("rewarded", "distilled")]
+    for run, reward in zip(runs, (1.0, None), strict=True):
+        run.write_samples("val", 3, [logs.sample(reward=reward)])
+    assert compare_validations(runs) == Comparison(steps=[3, None], shared=[[1, 0], [0, 0]], disputed=[])

@@ -96,6 +96,18 @@ def test_a_live_page_stays_still_and_follows_the_newest_step_unless_it_is_being_
     assert page.evaluate("document.documentElement.scrollWidth") <= 480
 
 
+def test_a_metric_that_appears_later_moves_no_other_chart(tmp_path, page, serve):
+    run = logs.write(tmp_path, [logs.line(1)])
+    page.goto(serve(run.path).url)
+    titles = page.locator("#panels h3:visible")
+    before = {title.text_content(): title.bounding_box() for title in titles.all()}
+    run.amend_metrics(1, {"val/score": 0.5})
+    page.evaluate("poll()")
+    assert traces(page, "Validation")[0]["y"] == [0.5]
+    after = {title.text_content(): title.bounding_box() for title in titles.all()}
+    assert len(before) > 1 and after == {**before, "Validation": after["Validation"]}
+
+
 def test_the_controls_search_the_whole_run_and_the_address_holds_the_view(tmp_path, page, serve):
     run = logs.varied(tmp_path, steps=45)
     for step in range(1, 41):
@@ -154,10 +166,11 @@ def test_the_controls_search_the_whole_run_and_the_address_holds_the_view(tmp_pa
 
 def test_a_file_finds_what_the_server_would(tmp_path, page, show):
     run = logs.varied(tmp_path)
+    run.write_samples("step", 1, [logs.sample(text="at 300 \N{KELVIN SIGN} é")])
     show(run.path)
     queries = [
         *({"sort": sign + key} for sign in ("", "-") for key in ("step", "reward", "tokens", "extras.format")),
-        *({"find": text} for text in ("école", "A+B", "οδος", "😀 ", "e\nb", ".*")),
+        *({"find": text} for text in ("école", "A+B", "οδος", "😀 ", "e\nb", ".*", "300 k", "k É")),
         *({"steps": steps} for steps in ("0", "4", "3-5", "-2", "11-", "newest")),
         {"only": "unscored", "source": "code"},
         {"only": "truncated", "split": "val"},

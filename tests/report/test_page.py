@@ -109,6 +109,12 @@ def test_a_preference_run_has_its_pairs_and_nothing_about_rewards(tmp_path, page
     assert chosen["y"] == rejected["y"] and chosen["x"] < rejected["x"]
 
 
+def test_a_scorers_accuracy_is_not_charted_as_that_of_pairs(tmp_path, page, show):
+    lines = [{"step": 1, "time_s": 1.0, "loss": 2.0, "val/score": 0.5, "val/accuracy": 0.5}]
+    show(logs.write(tmp_path, lines, words=["algorithm=sft"]).path)
+    assert page.locator("#panels h3:visible").all_text_contents() == ["Validation", "Loss"]
+
+
 def test_users_text_stays_text(tmp_path, page, show):
     folder, lines = tmp_path / "<b>run&lt;", [logs.line(1, **{MARKUP: 1.0, "kl": 0.1})]
     samples = [logs.sample(MARKUP, MARKUP, extras={MARKUP: 1.0}, notes={MARKUP: MARKUP})]

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 
 import msgspec
 
-from tailrace.report.files import list_files
+from tailrace.report.files import SamplesFile, list_files
 from tailrace.rundir.comparison import is_solved, problem_of
 from tailrace.rundir.directory import RunDirectory
 from tailrace.rundir.samples import Sample
@@ -23,7 +23,7 @@ class Disputed(msgspec.Struct):
 
 class Comparison(msgspec.Struct):
     steps: list[int | None]
-    """That of each run's latest validation, if it has one."""
+    """That of each run's latest validation, if it has one with scores."""
     shared: list[list[int]]
     """For each two runs, on how many prompts both were validated."""
     disputed: list[Disputed]
@@ -33,7 +33,7 @@ def compare_validations(runs: Sequence[RunDirectory]) -> Comparison | None:
     if len(runs) < 2:
         return None
     latest = [max(list_files(run.samples, "val").values(), default=None) for run in runs]
-    problems = [_by_problem(list(file.read()[0].values())) if file else {} for file in latest]
+    problems = [_by_problem(_if_scored(file)) if file else {} for file in latest]
     disputed = []
     for problem in dict.fromkeys(problem for own in problems for problem in own):
         samples = [own.get(problem) for own in problems]
@@ -43,7 +43,15 @@ def compare_validations(runs: Sequence[RunDirectory]) -> Comparison | None:
             solved = [sample is not None and is_solved(sample) for sample in samples]
             disputed.append(Disputed(posed[0].prompt[:_SHOWN], rows, solved))
     shared = [[len(first.keys() & second.keys()) for second in problems] for first in problems]
-    return Comparison([file.step if file else None for file in latest], shared, disputed)
+    steps = [file.step if file and own else None for file, own in zip(latest, problems, strict=True)]
+    return Comparison(steps, shared, disputed)
+
+
+def _if_scored(file: SamplesFile) -> list[Sample]:
+    """Return a validation's groups, or none if it has no scores. A run with no reward has not failed to solve them."""
+    samples = list(file.read()[0].values())
+    scored = any(response.reward is not None for sample in samples for response in sample.responses)
+    return samples if scored else []
 
 
 def _by_problem(samples: Sequence[Sample]) -> dict[Hashable, Sample]:

@@ -4,13 +4,14 @@ const DASHES = [["solid", "solid"], ["dot", "dotted"], ["dash", "dashed"]]; // a
 const CONFIG = { responsive: true, displaylogo: false, modeBarButtons: [["toImage", "resetScale2d"]] };
 const MARGIN = { l: 46, r: 12, t: 6, b: 26 };
 const DOUBLE_CLICK_MS = 300;
-// `opens` is the explorer's view for a click on the chart. A run that has the curve `unless` is left out.
+// `opens` is the explorer's view for a click on the chart.
+// A run is left out if it has the curve `unless`, or lacks the curve `needs`: a scorer's own accuracy is not that of pairs.
 const PANELS = [
   { title: "Reward", keys: ["reward/mean"], opens: { sort: "-reward" } },
   { title: "Validation", keys: ["val/score"] },
   { title: "Parts of the reward", keys: [], parts: true },
   { title: "Loss", keys: ["loss", "val/loss"], unless: "staleness/max" }, // a policy loss says nothing of progress
-  { title: "Pairs ranked rightly", keys: ["dpo/accuracy", "val/accuracy"], share: true, unless: "staleness/max" },
+  { title: "Pairs ranked rightly", keys: ["dpo/accuracy", "val/accuracy"], share: true, needs: "dpo/accuracy" },
   { title: "Implicit rewards", keys: ["dpo/chosen", "dpo/rejected"] },
   { title: "Response length, in tokens", keys: ["response_length/mean"], opens: { sort: "-tokens" } },
   { title: "Responses cut off", keys: ["response_length/truncated"], share: true, opens: { sort: "-tokens" } },
@@ -25,6 +26,7 @@ const PANELS = [
   { title: "Idle", keys: ["idle/trainer", "idle/rollout"], share: true },
   { title: "Tokens a second", keys: ["tokens_per_s", "rollout/tokens_per_s"] },
 ];
+const suits = ({ needs, unless }, run) => (!needs || run.curves[needs]) && !(unless && run.curves[unless]);
 const PART = /^reward\/(?!(?:mean|std|errors|timeouts|score)$)([^/]+)$/;
 
 const plotlyLoaded = new Promise((resolve) => addEventListener("load", resolve));
@@ -68,20 +70,25 @@ function openStepOnClick(chart) {
   });
 }
 
+let updates = 0;
+
 function showCurves(runs) {
+  updates++;
   const metrics = [...new Set(runs.flatMap((run) => Object.keys(run.curves)))].sort(), { metric = "" } = view();
   fillChoices("metric", [["", "another metric…"], ...metrics.map((key) => [key, key])], metric);
   byId("axis").value = view().axis === "time_s" ? "time_s" : "";
   [{ title: metric, keys: [metric] }, ...PANELS].forEach((panel, place) => {
     const card = byId("panels").children[place] ?? byId("panels").appendChild(panelCard());
     const [title, legend, chart] = card.children;
-    const suited = runs.filter((run) => !run.curves[panel.unless]);
+    const suited = runs.filter((run) => suits(panel, run));
     const wanted = panel.parts ? metrics.filter((key) => PART.test(key)) : panel.keys;
     const present = wanted.filter((key) => suited.some((run) => Object.hasOwn(run.curves, key)));
     const keys = present.slice(0, runs.length > 1 ? DASHES.length : COLOURS.length);
     card.hidden = !keys.length;
     title.textContent = keys.length < present.length ? `${panel.title}: ${keys.length} of ${present.length}` : panel.title;
     if (!keys.length) return;
+    // A chart that a live run adds goes last, so that the others stay in their places. The reader's own choice is first.
+    if (place > 0) card.style.order ||= updates;
     fill(legend, legendOf(keys, runs, suited, wanted.length > 1 || panel.parts));
     showPanel(chart, panel, keys, runs);
   });
@@ -120,7 +127,7 @@ function showPanel(element, panel, keys, runs) {
   const axis = byId("axis").value || "step", several = runs.length > 1;
   const traces = runs.flatMap((run, place) =>
     keys.flatMap((key, k) => {
-      if (!Object.hasOwn(run.curves, key) || run.curves[panel.unless] || hiddenRuns().has(place)) return [];
+      if (!Object.hasOwn(run.curves, key) || !suits(panel, run) || hiddenRuns().has(place)) return [];
       const curve = run.curves[key];
       return {
         x: curve[axis],

@@ -24,7 +24,7 @@ function showComparison(runs, { steps, shared, disputed }) {
 
 function comparisonNote(runs, [first, second], steps, shared) {
   const lacking = [first, second].find((place) => steps[place] == null);
-  if (lacking != null) return `${runs[lacking].name} has logged no validation responses.`;
+  if (lacking != null) return `${runs[lacking].name} has no scored validation responses to compare.`;
   if (!shared[first][second]) return "These runs were validated on different prompts.";
   const at = (place) => `${runs[place].name} at step ${whole(steps[place])}`;
   const apart = shared[first][first] + shared[second][second] - 2 * shared[first][second];

@@ -61,8 +61,10 @@ function duration(seconds) {
   return `${Math.floor(rounded / 3600)}:${padded(Math.floor(rounded / 60) % 60)}:${padded(rounded % 60)}`;
 }
 
-// A search is for the very characters, in either case.
-const patternOf = (wanted) => new RegExp(wanted.replace(/[\\^$.*+?()[\]{}|/]/g, "\\$&"), "giu");
+// A search is for the very characters, in either case. As in search.py, ASCII matches only ASCII: "k" is no kelvin sign.
+function patternOf(wanted) {
+  return new RegExp(wanted.replace(/[\\^$.*+?()[\]{}|/]/g, "\\$&"), /^\p{ASCII}*$/u.test(wanted) ? "gi" : "giu");
+}
 
 const MOST_MARKS = 2000;
 
