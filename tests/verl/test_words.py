@@ -114,3 +114,44 @@ def test_a_word_that_cannot_be_read_is_refused(word, named):
 
 def test_an_open_quote_does_not_swallow_the_next_override():
     assert set(refused("data.prompt_key='a", "data.sed=1")) == {"data.prompt_key", "data.sed"}
+
+
+KL = "actor_rollout_ref.actor.use_kl_loss=True"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "data.prompt_key=question  # the column's name\r\ndata.val_files=[v,w]\r\n",
+        f"data.val_files=[v,w] # {KL}\n#\n# {KL}\ndata.prompt_key=question",
+        "data.prompt_key=question\ndata.val_files=[v,\n  # old,\n  w]",
+        "data.prompt_key=question \\\n  data.val_files=[v, \\\n  w]",
+        """data.prompt_key=question \\\n  data.val_files="['v', \\\n  'w']" """,
+        "data.val_files=[v,w] \\\n  data.prompt_key=question $@\n",
+        "'data.prompt_key=question'\n'data.val_files=[v,w]'",
+        "\ufeffdata.prompt_key=question\ndata.val_files=[v,w]",
+    ],
+)
+def test_comments_and_the_shells_own_words_are_no_part_of_a_value(text):
+    assert convert([text]).yaml() == convert(["data.prompt_key=question", "data.val_files=[v,w]"]).yaml()
+
+
+def test_a_hash_in_quotes_is_text():
+    text = """data.seed=1\ndata.prompt_key="a # b > c" # d"""
+    assert convert([text]).settings["data.prompt_key"] == ["a # b > c"]
+
+
+@pytest.mark.parametrize(
+    ("words", "key", "named"),
+    [
+        (["#", KL], "#", '"$(cat FILE)"'),
+        (["data.val_files=[v,", "#", "old,", "w]"], "data.val_files", "comment"),
+        (["data.seed=1\ndata.prompt_key=question 2>&1"], "2>&1", "key=value"),
+    ],
+)
+def test_what_may_be_a_comment_or_a_redirection_is_refused(words, key, named):
+    assert named in refused(*words)[key]
+
+
+def test_an_override_with_a_hash_joined_to_it_is_a_comment():
+    assert convert([f"#{KL}", "data.seed=1"]).yaml() == convert(["data.seed=1"]).yaml()

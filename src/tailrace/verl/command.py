@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from tailrace.verl.grammar import Unfinished, parse_value
+from tailrace.verl.grammar import QUOTED, Unfinished, parse_value
 from tailrace.verl.notes import Note, Verdict
 
 _KEY = r"[A-Za-z_][\w./@-]*"
@@ -16,10 +16,11 @@ _CONFIGS = r"((fully_async_|one_step_off_)?ppo|dapo)(_megatron|_fsdp)?_trainer(\
 _SHELL = {
     r"\\": "a line continuation",
     r"\$@|\$\{@\}": "the script's own arguments; if it is given any, add them here",
-    r"#.*": "a comment",
+    r"#.*=.*": "a comment",
     r"[A-Z][A-Z0-9_]*=.*": "a shell variable; set it for `tailrace train` if it still applies",
     r"python[\d.]*": "`tailrace train` starts the run",
 }
+_OPEN_COMMENT = 'the shell has split the lines, so where this comment ends is not known; pass them as "$(cat FILE)"'
 
 
 @dataclass
@@ -55,7 +56,8 @@ class Command:
 
 
 def read_command(arguments: Iterable[str]) -> Command:
-    command, words = Command(), deque(word for argument in arguments for word in _split(argument))
+    command = Command()
+    words = deque(word for argument in arguments for word in _split(_without_comments(argument)))
     # What comes before `-m`, such as `ray job submit --no-wait python3`, only starts verl.
     before = list(words)[: words.index("-m")] if "-m" in words else []
     if before and not any(re.match(r"[+~]*[a-z_]+\.[\w.]+=", word) for word in before):
@@ -64,6 +66,8 @@ def read_command(arguments: Iterable[str]) -> Command:
         word = words.popleft()
         if reason := next((reason for form, reason in _SHELL.items() if re.fullmatch(form, word)), None):
             command.note(Verdict.NOT_NEEDED, word, reason)
+        elif word.startswith("#"):  # what follows may be an override that was commented out
+            command.note(Verdict.REFUSED, word, _OPEN_COMMENT)
         elif word.startswith("-"):
             _option(command, word, words)
         elif removed := re.match(rf"~({_KEY})(=|$)", word):
@@ -76,14 +80,22 @@ def read_command(arguments: Iterable[str]) -> Command:
     return command
 
 
+def _without_comments(argument: str) -> str:
+    """Remove the comments whose ends are known. An argument of one word may be only the start of one."""
+    text = argument.removeprefix("\N{BYTE ORDER MARK}")
+    if len(text.split()) == 1:
+        return text
+    return re.sub(rf"(?s:({QUOTED}))|(?<!\S)#.*", r"\1", text)
+
+
 def _split(argument: str) -> Iterator[str]:
     """One word, unless it is several lines or overrides that the shell passed on together."""
     word = argument.strip()
-    if len(word) > 1 and word[0] == word[-1] in "'\"":
+    if len(word) > 1 and word[0] == word[-1] in "'\"" and "\n" not in word:  # lines have quotes of their own
         word = word[1:-1]
     if word.endswith("\\") and word != "\\":
         yield from (*_split(word[:-1]), "\\")
-    elif len(word.split()) == 1 or _is_override(word) or re.fullmatch("#.*", word):
+    elif len(word.split()) == 1 or _is_override(word):
         yield word
     else:
         for part in word.split("\n") if "\n" in word else word.split():
@@ -91,6 +103,8 @@ def _split(argument: str) -> Iterator[str]:
 
 
 def _is_override(word: str) -> bool:
+    if re.search(r"\s(\$\{?@|\d?[>|&])", re.sub(QUOTED, "", word)):  # a last line's `$@` or `2>&1 | tee` is no value
+        return False
     override = _OVERRIDE.fullmatch(word)
     return override is not None and "." in override[2] and not isinstance(_value(override[3], deque()), ValueError)
 
@@ -103,7 +117,8 @@ def _value(text: str, words: deque[str]) -> Any:
         except ValueError as error:
             if not isinstance(error, Unfinished) or not words or re.match(r"[+~]*\w+\.[\w.]+=", words[0]):
                 return error
-            text += " " + words.popleft()
+            if (word := words.popleft()) != "\\":
+                text += " " + word
         except RecursionError:
             return ValueError("its brackets are nested too deeply")
 

@@ -6,7 +6,7 @@ from typing import Any
 _DIGITS = r"[0-9](?:_?[0-9])*"
 _WHOLE = r"(?:0|[1-9](?:_?[0-9])*)"
 _FLOAT = rf"(?:{_WHOLE}(?:\.(?:{_DIGITS})?)?|\.{_DIGITS})(?:e[+-]?{_DIGITS})?|inf|nan"
-_QUOTED = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""
+QUOTED = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""
 _PLAIN = r"""(?:\$\{[^}]*\}|\\.|[^,=\[\]{}'"\n])*"""
 _CONSTANTS = {"null": None, "true": True, "false": False}
 
@@ -33,7 +33,7 @@ def _value(text: str) -> tuple[Any, str]:
     if text.startswith("{"):
         items, rest = _items(text[1:], "}")
         return dict(items), rest
-    if quoted := re.match(_QUOTED, text, re.DOTALL):
+    if quoted := re.match(QUOTED, text, re.DOTALL):
         # A backslash is an escape only in a run that ends at a quote.
         escapes = rf"\\(?=\\*{text[0]})(.)"
         return re.sub(escapes, r"\1", quoted[0])[1:-1], text[quoted.end() :].lstrip()
@@ -41,6 +41,8 @@ def _value(text: str) -> tuple[Any, str]:
         raise Unfinished("a quote is never closed")
     plain = re.match(_PLAIN, text)
     assert plain
+    if re.search(r"(^|\s)#", plain[0]):
+        raise ValueError("it has a comment inside; remove that, or quote the text")
     return _scalar(plain[0].rstrip()), text[plain.end() :].lstrip()
 
 
