@@ -45,6 +45,7 @@ def check_input(settings: Settings, start: Start | None = None, *, training: boo
         )
     if training:
         check_loggers(settings.log)
+        _warn_of_an_idle_loss(settings)
     if settings.agent.given:
         require("agents", "uvicorn", settings.agent.name)
     if settings.reward.judge.base_url:
@@ -122,6 +123,18 @@ def check_input(settings: Settings, start: Start | None = None, *, training: boo
         fingerprints=fingerprints,
     )
     return plan, sets[0]
+
+
+def _warn_of_an_idle_loss(settings: Settings) -> None:
+    """These losses are chosen for what they do when the importance ratio leaves 1."""
+    algorithm, updates = settings.algorithm, settings.train.mini_batches * settings.train.passes
+    acts_on_the_ratio = algorithm.loss in ("gspo", "cispo", "sapo", "gmpo", "kl_cov")
+    if acts_on_the_ratio and settings.policy_coef and updates == 1 and algorithm.correction != "ratio":
+        log.warning(
+            "algorithm.loss=%s will clip and restrain nothing, since with one update a step the importance ratio is "
+            "always 1: raise train.mini_batches or train.passes",
+            algorithm.loss,
+        )
 
 
 def _code_settings(settings: Settings) -> dict[str, list[Code]]:
