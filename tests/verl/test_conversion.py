@@ -340,6 +340,21 @@ def test_a_key_that_cannot_change_the_result_is_not_needed(word):
     assert conversion.settings == convert([]).settings
 
 
+@pytest.mark.parametrize(
+    ("launch", "without", "said"),
+    [
+        (ASYNC + "A.policy_loss.loss_mode=gspo", "C.bypass_mode=False", "other than V1 use vanilla"),
+        ("C.bypass_mode=True C.loss_type=reinforce", "C.bypass_mode=False", "V1 trainer ignores it"),
+        ("C.bypass_mode=True C.rollout_rs=token_k2 C.rollout_rs_threshold=2", "C.bypass_mode=False", "rejects nothing"),
+        ("R.top_k=20", "R.top_k=-1", "algorithm.mask_replay=false"),
+        ("R.top_p=0.9", "R.top_p=1 R.val_kwargs={do_sample:true,temperature:1,top_p:0.7}", "mask_replay=false"),
+    ],
+)
+def test_a_loss_that_may_not_be_the_one_that_verl_trains_with_gets_a_remark(launch, without, said):
+    assert any(said in note.text for note in convert(words(launch)).notes)
+    assert not any(said in note.text for note in convert(words(f"{launch} {without}")).notes)
+
+
 def test_an_engines_default_gets_a_note():
     notes = "\n".join(map(str, convert(["model_engine=veomni"]).notes))
     assert "default    actor_rollout_ref.actor.optim.lr_scheduler_type=cosine -> train.lr_schedule=cosine" in notes

@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from tailrace.verl import convert
+from tests import vision
 from tests.verl.test_conversion import load, words
 
 TOOLS = """
@@ -61,6 +62,11 @@ def test_a_model_that_cannot_be_trained_so_is_refused_at_once(from_verl, configu
     assert (result.exit_code, result.stdout) == (2, "")
     (refusal,) = (line for line in result.stderr.splitlines() if line.startswith("refused"))
     assert cause in refusal
+
+
+def test_a_vision_model_with_no_key_for_images_gets_a_remark(from_verl, tmp_path):
+    vision.save(tmp_path, "gemma3")
+    assert "give data.image_key=images" in line_on_the_model(from_verl(*words(f"M.path={tmp_path}")))
 
 
 def test_what_only_the_launchs_hardware_cannot_do_is_a_remark(from_verl, configured):

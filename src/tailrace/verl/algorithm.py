@@ -1,7 +1,7 @@
 """Advantages, losses, KL terms and routing replay."""
 
 from tailrace.config.settings import UNCLIPPED_LOSSES
-from tailrace.verl.correction import CAP, LOSS_TYPE, WEIGHTS, highest_weight, map_correction, uses_reinforce
+from tailrace.verl.correction import BYPASS, CAP, LOSS_TYPE, WEIGHTS, highest_weight, map_correction, uses_reinforce
 from tailrace.verl.keys import ACTOR, MODEL, OPTIM, POLICY_LOSS, ROLLOUT
 from tailrace.verl.launch import Launch
 
@@ -88,6 +88,8 @@ def _critic(launch: Launch) -> None:
 def _policy_loss(launch: Launch) -> None:
     loss = LOSSES[launch.choice(LOSS_MODE, LOSSES)]
     launch.put("algorithm.loss", loss, LOSS_MODE, remark=_DIFFERENCES.get(loss, ""))
+    if launch[BYPASS] and loss != "ppo":
+        launch.remark(LOSS_MODE, "it applies here, but in bypass mode verl's trainers other than V1 use vanilla")
     if loss in UNCLIPPED_LOSSES:
         launch.skip(f"{launch[LOSS_MODE]} has no clip", f"{ACTOR}.clip_ratio", f"{ACTOR}.clip_ratio_*")
     else:
@@ -123,6 +125,7 @@ def _reinforce(launch: Launch) -> None:
     if launch[WEIGHTS] not in (None, "token"):
         launch.refuse(WEIGHTS, "with loss_type=reinforce, only token weights have an equivalent")
     launch.put("algorithm.loss", "cispo" if launch[WEIGHTS] else "reinforce", LOSS_TYPE)
+    launch.remark(LOSS_TYPE, "it applies here, but verl's V1 trainer ignores it and uses loss_mode")
     if launch[WEIGHTS]:
         launch.put("algorithm.clip_low", 1.0, WEIGHTS)
         launch.put("algorithm.clip_high", round(highest_weight(launch) - 1, 12), CAP, WEIGHTS)

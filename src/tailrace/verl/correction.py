@@ -55,6 +55,8 @@ def _rejection(launch: Launch) -> None:
         keys.append(CAP)
     if rules:
         launch.put("algorithm.rejection", rules, *keys, remark=remark)
+        if launch[BYPASS]:
+            launch.remark(keys[0], "it applies here, but in bypass mode verl's V1 trainer rejects nothing")
     launch.skip("there is no rejection sampling", _STATISTICS, _THRESHOLDS)
 
 

@@ -125,6 +125,11 @@ def map_sampling(launch: Launch) -> None:
     launch.copy("rollout.group_size", f"{ROLLOUT}.n")
     launch.copy("rollout.max_response_tokens", "data.max_response_length")
     _distribution(launch, "rollout", ROLLOUT)
+    replayed = "the loss is normalised over the tokens that it keeps; for verl's, add algorithm.mask_replay=false"
+    if launch[f"{ROLLOUT}.top_k"] > 0:
+        launch.remark(f"{ROLLOUT}.top_k", replayed)
+    if launch[f"{ROLLOUT}.top_p"] < 1:
+        launch.remark(f"{ROLLOUT}.top_p", replayed)
     for side in ("prompt", "response"):
         own, usual = f"{ROLLOUT}.{side}_length", f"data.max_{side}_length"
         if launch[own] not in (None, launch[usual]):

@@ -20,7 +20,8 @@ def map_tools(launch: Launch) -> None:
         launch.refuse(_FILE, str(error))
         return
     remark = (
-        "every row gets them, whatever its agent_name, and a result carries no reward. Unless verl is installed, "
+        "every row gets them, whatever its agent_name, and a result carries no reward. Up to 16 calls of a turn are "
+        "made, where verl by default makes only the first. Unless verl is installed, "
         f"remove @{_DECORATOR} and its import from the file"
     )
     launch.put("tools.functions", [f"{launch[_FILE]}:{name}" for name in names], _FILE, remark=remark)

@@ -51,8 +51,11 @@ def _check(launch: Launch, settings: Settings, folder: Path) -> str:
         if settings.model.trust_remote_code and needs_remote_code({**json.loads((folder / _CONFIG).read_bytes())}):
             return "not checked: only its own Python files define it, and they do not run until training"
     _, fit = fetch_checked(settings, str(folder), weights=False)
-    if has_images(launch) and not is_multimodal(read_config(folder)):
+    multimodal = is_multimodal(read_config(folder))
+    if has_images(launch) and not multimodal:
         launch.refuse(IMAGES, "it shows that the prompts have images, but the model is one of text alone")
+    if multimodal and not has_images(launch):  # verl needs no key for images, and then trains the vision tower
+        launch.remark(_PATH, f"the prompts are taken to be text; if they have images, give {IMAGES}=images")
     rollout = settings.rollout.model_copy(update={"engine": "builtin"})
     train = settings.train.model_copy(update={"shards": 1})
     as_in_the_yaml = settings.model_copy(update={"rollout": rollout, "train": train})
