@@ -19,17 +19,18 @@ from pathlib import Path
 import psutil
 import torch
 
+from tailrace.comm import WeightReceiver
 from tailrace.config import load_settings
 from tailrace.config.settings import Settings
 from tailrace.device import ACCELERATORS
 from tailrace.group import Group, Response, Segment
 from tailrace.run.fleet.launcher import Machine
 from tailrace.run.messages import Done, Train
+from tailrace.run.plan import WEIGHTS
 from tailrace.run.rows import connect, to_fields, without_text
 from tailrace.run.workers import storage
 from tailrace.run.workers.leases import Leases
 from tailrace.run.workers.link import Link
-from tailrace.run.workers.weight_receiver import Receiver
 from tailrace.system.child import Child
 from tailrace.system.resources import allow_many_connections
 
@@ -44,13 +45,13 @@ def settings_for(folder: Path, workers: int, steps: int, staleness: int) -> Sett
     (folder / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     train = {"steps": steps, "groups_per_step": workers, "checkpoint_every": 0}
     places = {"run_dir": folder / "run", "data": folder / "train.jsonl", "model": tiny.save(folder / "model")}
-    return load_settings(
-        places, {"train": train, "rollout": {"workers": workers}, "max_staleness": staleness}, "reward=numeric"
-    )
+    sizes = {"train": train, "rollout": {"workers": workers}, "max_staleness": staleness}
+    return load_settings(places, sizes, "reward=numeric", "launcher=ray")  # so it looks for no device on this machine
 
 
 def rollout(plan, link: Link) -> None:
-    leases, seat = Leases(connect(plan.queue_address), "rollout", ["job"], link.name), Receiver(plan)  # noqa: F841
+    leases = Leases(connect(plan.queue_address), "rollout", ["job"], link.name)
+    _seat = WeightReceiver(plan.comm_address, f"{WEIGHTS}/0")
     tokens = torch.ones(TOKENS, dtype=torch.int32)
     segments = [Segment(tokens[:100]), *(Segment(tokens, 0, index) for index in range(RESPONSES))]
     per_token = {"rollout_logprobs": torch.zeros(RESPONSES * TOKENS)}
@@ -87,11 +88,18 @@ def trainer(plan, link: Link, others: list[Link], note) -> None:
         link.send(Done({"response_tokens": 1, "skipped": 0}))
 
 
+def end_on_fault(hook) -> None:
+    """Its signs of life would go on, and the supervisor would wait for the stand-in to start."""
+    if not isinstance(hook.exc_value, OSError | EOFError):  # which is how a run's end reaches them
+        sys.__excepthook__(*hook[:3])
+        os._exit(1)
+
+
 def perform(core: int, connection: Connection) -> None:
     os.sched_setaffinity(0, [core])
     allow_many_connections()
     sys.setswitchinterval(1)  # each thread that waits for the GIL wakes this often, and there are thousands
-    threading.excepthook = lambda hook: isinstance(hook.exc_value, OSError | EOFError) or sys.__excepthook__(*hook[:3])
+    threading.excepthook = end_on_fault
     supervisor, engines = psutil.Process().parents()[1], []
 
     def note(name: object) -> None:
