@@ -5,6 +5,9 @@
 Every side has the demo's settings. After every second step all its processes are stopped, and so is its clock, while
 the same judge scores the trainer's weights by their greedy responses. Each run is appended to `--results`, and one that
 is already there, with the same code, options and machine, is not made again.
+
+The floor is that of sampling and training on every response. Tailrace can be faster, since it computes shared tokens
+once and leaves out the groups that have no advantage.
 """
 
 import argparse

@@ -28,7 +28,7 @@ from tailrace.run.fleet.launcher import Machine
 from tailrace.run.messages import Done, Train
 from tailrace.run.plan import WEIGHTS
 from tailrace.run.rows import connect, to_fields, without_text
-from tailrace.run.workers import storage
+from tailrace.run.workers import storage, watchdog
 from tailrace.run.workers.leases import Leases
 from tailrace.run.workers.link import Link
 from tailrace.system.child import Child
@@ -100,6 +100,7 @@ def perform(core: int, connection: Connection) -> None:
     allow_many_connections()
     sys.setswitchinterval(1)  # each thread that waits for the GIL wakes this often, and there are thousands
     threading.excepthook = end_on_fault
+    watchdog.look = lambda *_: watchdog.Stuck(0, "")  # or each stand-in's every beat would go through all those threads
     supervisor, engines = psutil.Process().parents()[1], []
 
     def note(name: object) -> None:
