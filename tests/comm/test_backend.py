@@ -45,7 +45,8 @@ def launch(spawn, tmp_path):
 
 def results(ranks):
     found = [rank.pipe.recv() for rank in ranks]
-    assert not [result for result in found if isinstance(result, str)], found[0]
+    tracebacks = [result for result in found if isinstance(result, str)]
+    assert not tracebacks, "\n".join(tracebacks)
     return found
 
 
@@ -187,7 +188,9 @@ def test_a_result_that_lacks_a_ranks_part_raises_and_data_parallelism_goes_on(la
 
 def wrong_messages(rank, size):
     if rank == 0:
-        return [dist.send(tensor, 1) for tensor in (own(3), own().int(), own())]
+        for tensor in (own(3), own().int(), own()):
+            dist.send(tensor, 1)
+        return dist.barrier()  # once this rank has left, a receive from it fails and cannot time out
     for message in ("sent 3 elements to torch.float32", "another dtype"):
         with pytest.raises(ValueError, match=message):
             dist.recv(own(), 0)
@@ -195,6 +198,7 @@ def wrong_messages(rank, size):
     with pytest.raises(TimeoutError):
         late.wait(timedelta(milliseconds=1))
     dist.recv(tensor := own(), 0)
+    dist.barrier()
     return tensor.tolist()
 
 
