@@ -16,6 +16,14 @@ def test_a_report_hides_a_secret_that_the_logs_hold(tmp_path, report):
     assert summary.lanes[0].deaths[0][1] == "401: <reward.kwargs.api_key> has expired"
 
 
+def test_a_cause_is_withheld_when_no_settings_say_what_is_secret_in_it(tmp_path, report):
+    run = logs.write(tmp_path / "run", [logs.line(1)], words=WORDS, cause="401: sk-4711 has expired")
+    run.settings_file.write_text("reward: [")
+    assert report(run.path).exit_code == 0
+    assert "sk-4711" not in (run.path / "report.html").read_text()
+    assert summarise("run", run).lanes[0].deaths[0][1].startswith("not shown, since")
+
+
 def test_someone_who_cannot_read_the_private_settings_gets_the_same_report(tmp_path):
     run = logs.write(tmp_path / "run", [logs.line(1)], words=WORDS)
     (run.path / "settings.json").write_text(json.dumps(public_settings(load_settings(*WORDS))))

@@ -44,4 +44,6 @@ class RunSettings:
 
     def scrub(self, text: str) -> str:
         """Hide the secrets in a text from the run's logs, such as the cause of a death."""
-        return text if self.with_secrets is None or not text else scrub(text, self.with_secrets)
+        if self.problem:
+            return "not shown, since it may hold a secret of the settings that cannot be read"
+        return text if self.with_secrets is None else scrub(text, self.with_secrets)
