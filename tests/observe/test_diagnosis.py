@@ -14,6 +14,7 @@ from tests.report.logs import line
 KEYS = {key for key, _ in describe()}
 OWN = "reward=own.py:score"
 JUDGE = ["reward.judge.base_url=http://127.0.0.1:1/v1", "reward.judge.model=judge", "reward.judge.rubric=Be fair."]
+REMAX = ["algorithm=remax", "train.groups_per_step=8", "rollout.group_size=4"]
 TEACHER = ["distill=big", "distill.task_coef=0", "reward=none"]
 
 
@@ -79,6 +80,7 @@ def test_a_steady_run_is_told_only_its_pace():
         (idle(0.7, 0) | {"response_length/truncated": 0.05}, [], True, "rollout.*Lower rollout.max_response_tokens"),
         (idle(0.7, 0) | {"response_length/truncated": 0}, [], True, "more workers would not help. Ask for shorter"),
         (idle(0.7, 0), ["rollout.max_running=8"], False, "bottleneck is rollout.*Raise rollout.max_running"),
+        (idle(0.7, 0), [*REMAX, "rollout.max_running=32"], False, "a step has 40 responses and a worker takes 32"),
         (idle(0.7, 0) | {"image_tokens": 1088}, [], True, "is rollout.*from 1,088 tokens with data.processor_options"),
         (idle(0, 0.7), [], False, "bottleneck is training.*Raise train.workers[^;]*$"),
         (idle(0, 0.7) | {"response_length/mean": 255}, [], False, "is training.*raise train.micro_batch_tokens"),

@@ -122,7 +122,7 @@ def _has_own_reward(settings: Settings) -> bool:
 
 def _calls_are_limited(settings: Settings) -> bool:
     """Whether `reward.max_concurrent` is less than the responses that can be waiting for a score."""
-    under_way = settings.train.groups_per_step * settings.rollout.group_size * (settings.max_staleness + 1)
+    under_way = settings.train.groups_per_step * settings.responses_per_prompt * (settings.max_staleness + 1)
     return (settings.reward.max_concurrent or under_way) < under_way
 
 
@@ -147,7 +147,7 @@ def _faster_function(settings: Settings) -> list[Advice]:
 
 def _faster_rollout(steps: Lines, settings: Settings, shared_cores: bool) -> list[Advice]:
     rollout = settings.rollout
-    responses = settings.train.groups_per_step * rollout.group_size
+    responses = settings.train.groups_per_step * settings.responses_per_prompt
     if rollout.max_running * rollout.workers < responses:
         why = f", since a step has {responses} responses and a worker takes {rollout.max_running}"
         return [increase("rollout.max_running", why)]
