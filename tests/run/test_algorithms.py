@@ -4,11 +4,14 @@ import json
 import os
 import signal
 
+import msgspec
 import peft
 import pytest
 import torch
 
 import tailrace
+from tailrace.report import responses as shown
+from tailrace.rundir.samples import Sample
 from tests import tiny
 from tests.run.harness import untimed
 
@@ -89,6 +92,11 @@ def test_responses_from_the_data(run, tiny_model):
         divergences += (teacher.exp() * (teacher - student)).sum(-1).tolist()
     assert (line["response_tokens"], line["response_length/truncated"]) == (13, pytest.approx(1 / 3))
     assert line["loss"] == pytest.approx(sum(divergences) / 13, rel=1e-4)
+    logged = (run.dir / "samples/step-000001.jsonl").read_bytes().splitlines()
+    groups = [shown.Group.of(msgspec.json.decode(each, type=Sample), step=1, offset=0) for each in logged]
+    responses = [response for group in groups for response in group.responses]
+    assert [(response.given, response.versions) for response in responses] == [("given", [])] * 3
+    assert {version for response in responses for version, _ in response.pieces} == {None}
     with pytest.raises(tailrace.InputError, match=r"no column 'other' \(distill\.response_key\)"):
         tailrace.train(*run.words, *words, "distill.response_key=other")
 

@@ -106,7 +106,8 @@ def _response(sample: Sample, place: int) -> Response:
     conversation = list(map(_message, response.episode.conversation)) if response.episode else []
     given = None
     if not response.versions and response.reward is None and not response.problem and not response.episode:
-        given = ("chosen", "rejected")[place] if len(sample.responses) == 2 else "given"
+        is_pair = len(sample.responses) == 2 and not any(each.spans for each in sample.responses)
+        given = ("chosen", "rejected")[place] if is_pair else "given"  # texts to distil on have spans, and no order
     return Response(
         place=place,
         pieces=[] if conversation else _pieces(response),

@@ -68,9 +68,10 @@ class Recorder:
 
     def _write_samples(self, step: int, groups: Sequence[Group]) -> None:
         samples = list(map(Sample.of, groups))
-        if self._settings.supervised:  # no version of the weights sampled them
+        if not self._settings.generates:  # no version of the weights sampled them
             for response in (response for sample in samples for response in sample.responses):
                 response.versions = []
+                response.spans = [(None, length) for _, length in response.spans]
         self._directory.write_samples("step", step, samples)
 
     def outcomes(self, entries: Sequence[Entry]) -> None:
