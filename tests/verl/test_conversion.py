@@ -172,6 +172,7 @@ MAPPED = {
         "algorithm.correction=ratio algorithm.loss=cispo algorithm.clip_low=1 algorithm.clip_high=2"
     ),
     "C.bypass_mode=True C.loss_type=reinforce": "algorithm.loss=reinforce",
+    "R.calculate_log_probs=False": "algorithm.correction=none",
     GRPO + "A.policy_loss.loss_mode=sapo A.tau_neg=2 A.clip_ratio_high=0.28": (
         "algorithm.name=sapo algorithm.sapo_temperatures=[1,2] algorithm.aggregation=seq-mean-token-mean"
     ),
@@ -271,6 +272,8 @@ def test_a_launch_gives_these_settings(launch):
         ("C.rollout_rs=token_k2 C.rollout_rs_threshold=1.0_2.0", "C.rollout_rs", "only an upper bound"),
         ("C.rollout_rs=token_k1 C.rollout_rs_threshold=0.5", "C.rollout_rs", "at least 1"),
         ("C.rollout_rs=token_k1", "C.rollout_rs_threshold", "one threshold"),
+        ("C.rollout_is=token R.calculate_log_probs=False", "R.calculate_log_probs", "rollout_correction"),
+        ("C.bypass_mode=True R.calculate_log_probs=False", "R.calculate_log_probs", "rollout_correction"),
         ("C.rollout_is=token C.rollout_is_threshold=2.0_0.5", "C.rollout_is_threshold", "lower and an upper"),
         ("A.policy_loss={loss_mode:clip_cov,clip_cov_lb:9}", "A.policy_loss.clip_cov_lb", "lower bound"),
         ("A.veomni.router_replay.mode=R2", "A.veomni.router_replay.mode", "R3"),

@@ -91,6 +91,8 @@ def test_interpolation_reads_later_words_old_names_and_defaults():
         ("data.train_files=[$HOME/a.parquet]", "$HOME"),
         ("trainer.logger=${LOGGER}", "${LOGGER}"),
         ("data.max_prompt_length=$((1024 * 2))", "$((1024 * 2))"),
+        ("trainer.default_local_dir=out/$1", "$1"),
+        ("trainer.default_local_dir=out/`date +%s`", "`date +%s`"),
         ("data.prompt_key=${oc.env:KEY}", "${oc.env:KEY}"),
         ("data.seed=${data.seed}", "itself"),
         ("data.seed=1,2", "sweep"),
@@ -134,6 +136,10 @@ KL = "actor_rollout_ref.actor.use_kl_loss=True"
 )
 def test_comments_and_the_shells_own_words_are_no_part_of_a_value(text):
     assert convert([text]).yaml() == convert(["data.prompt_key=question", "data.val_files=[v,w]"]).yaml()
+
+
+def test_backticks_in_a_sentence_are_text():
+    assert convert(["data.prompt_key='the `question` column'"]).settings["data.prompt_key"] == ["the `question` column"]
 
 
 def test_a_hash_in_quotes_is_text():

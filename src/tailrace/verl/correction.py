@@ -2,17 +2,21 @@
 
 import math
 
-from tailrace.verl.keys import CORRECTION
+from tailrace.verl.keys import CORRECTION, ROLLOUT
 from tailrace.verl.launch import Launch
 
 BYPASS, LOSS_TYPE = f"{CORRECTION}.bypass_mode", f"{CORRECTION}.loss_type"
 WEIGHTS, CAP = f"{CORRECTION}.rollout_is", f"{CORRECTION}.rollout_is_threshold"
 _STATISTICS, _THRESHOLDS = f"{CORRECTION}.rollout_rs", f"{CORRECTION}.rollout_rs_threshold"
+_LOG_PROBS = f"{ROLLOUT}.calculate_log_probs"
 
 
 def map_correction(launch: Launch) -> None:
     _weights(launch)
     _rejection(launch)
+    corrects = launch.settings["algorithm.correction"] != "none" or "algorithm.rejection" in launch.settings
+    if corrects and launch[_LOG_PROBS] is False:
+        launch.refuse(_LOG_PROBS, f"without them verl cannot apply {CORRECTION}; remove this, or turn that off")
 
 
 def uses_reinforce(launch: Launch) -> bool:

@@ -9,6 +9,8 @@ from tailrace.verl.grammar import parse_value
 from tailrace.verl.keys import DEFAULTS, NULLABLE, TEACHERS, TYPES, current_name
 
 _REFERENCE = r"\$\{([^{}]*)\}"
+# Backticks count only in the first word, as in a path: in a sentence they are Markdown.
+_UNEXPANDED = r"\$(\w+|\(.*\))|^[^\s`]*`[^`]+`"
 _KINDS = {bool: "True or False", int: "a whole number", float: "a number", str: "text", list: "a list of plain values"}
 
 
@@ -37,7 +39,7 @@ def _interpolate(value: Any, given: Mapping[str, Any], within: tuple[str, ...]) 
         return [_interpolate(item, given, within) for item in value]
     if not isinstance(value, str):
         return value
-    if variable := re.search(r"\$([A-Za-z_]\w*|\(.*\))", value):
+    if variable := re.search(_UNEXPANDED, value):
         raise ValueError(f"the shell has not expanded {variable[0]}; give its value")
     if whole := re.fullmatch(_REFERENCE, value):
         return look_up(whole)
