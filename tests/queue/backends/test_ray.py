@@ -1,5 +1,7 @@
 import os
+import threading
 
+import psutil
 import pytest
 
 import tailrace.queue as tq
@@ -37,3 +39,25 @@ def test_direct_transport_goes_round_the_object_store(start, settings_of, need):
     server.close()
     with pytest.raises(ray.exceptions.RayActorError):
         eventually(lambda: ray.get(holder.free.remote([])))
+
+
+def test_direct_transport_leaves_no_thread_spinning(start, settings_of, need):
+    _, client = start(**settings_of("ray direct"), capacity_bytes="8MiB")
+    client.get_rows(client.put(kibibytes(512), partition_id="p"))
+    ray = need("ray")
+    holders = [ray.get_actor(name, "tailrace-queue") for name in client.get_stats()["units"]]
+    pids = [os.getpid(), *ray.get([holder.__ray_call__.remote(lambda _: os.getpid()) for holder in holders])]
+    awake = {thread.id for pid in pids for thread in psutil.Process(pid).threads()} - {threading.get_native_id()}
+
+    def each_has_slept():
+        awake.intersection_update([thread for thread in awake if is_running(thread)])
+        return not awake
+
+    eventually(each_has_slept)
+
+
+def is_running(thread):
+    try:
+        return psutil.Process(thread).status() == psutil.STATUS_RUNNING
+    except psutil.NoSuchProcess:
+        return False

@@ -6,9 +6,11 @@ Ray Direct Transport it keeps a tensor in its own memory instead, which peers fi
 
 import logging
 import secrets
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import ray
@@ -25,6 +27,8 @@ from tailrace.system.resources import RAY_FULL_PRIORITY
 _NAMESPACE = "tailrace-queue"
 _INLINE_BYTES = 1 << 16  # less than this travels in the call itself
 _START_S = 120.0
+_NIXL_POLL_US = 1000  # the longest that its thread sleeps; traffic wakes it sooner
+_starting_nixl = threading.Lock()
 
 
 class _Holder:
@@ -34,7 +38,7 @@ class _Holder:
         self._direct = direct
         self._blocks: dict[int, Any] = {}  # an array, or a reference to one
         if direct:
-            ray.put(torch.zeros(1), _tensor_transport="nixl")  # so that a node without NIXL fails at the start
+            _start_nixl()
 
     def store(self, block: int, content: Any) -> None:
         if isinstance(content, list):
@@ -66,6 +70,8 @@ class RayBackend:
         if not ray.is_initialized():
             ray.init(address=settings.ray.address, logging_level=logging.ERROR)
         self._settings, self._direct = settings, settings.ray.tensor_transport == "nixl"
+        if self._direct:
+            _start_nixl()
         self._holders: dict[str, Any] = {}
         self._own: list[Any] = []
 
@@ -144,6 +150,24 @@ class RayBackend:
             except ValueError:
                 raise ConnectionError(f"Ray has no actor {unit}: it has died, or this is another cluster") from None
         return self._holders[unit]
+
+
+def _start_nixl() -> None:
+    """Have Ray make this process's NIXL agent, with a progress thread that sleeps while there is no traffic.
+
+    NIXL's Python class always polls with no delay, which takes a whole core for as long as the process lives. Only its
+    bindings take another.
+    """
+    from nixl import _bindings
+
+    def patient_agent(name: str, config: Any) -> Any:
+        config.pthrDelay = _NIXL_POLL_US
+        return agent(name, config)
+
+    with _starting_nixl:
+        agent = _bindings.nixlAgent
+        with mock.patch.object(_bindings, "nixlAgent", patient_agent):
+            ray.put(torch.zeros(1), _tensor_transport="nixl")
 
 
 def _live_nodes() -> dict[str, str]:
