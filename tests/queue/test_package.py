@@ -23,7 +23,7 @@ def test_it_requires_what_the_queue_imports_at_the_same_versions_as_tailrace():
         "tailrace", include_external_packages=True, exclude_type_checking_imports=True, cache_dir=None
     )
     imported = {name.partition(".")[0] for name in graph.find_upstream_modules("tailrace.queue", as_package=True)}
-    assert imported - {*sys.stdlib_module_names, "tailrace", "ray", "mooncake"} == modules(OWN)
+    assert imported - {*sys.stdlib_module_names, "tailrace", "ray", "mooncake", "nixl"} == modules(OWN)
     assert set(OWN["dependencies"]) <= set(WHOLE["dependencies"])
     assert (OWN["version"], OWN["requires-python"]) == (WHOLE["version"], WHOLE["requires-python"])
 
