@@ -51,7 +51,8 @@ def lengths(_: str, __: Path) -> list[str]:
     backward([long], long.tokens)  # so that none of them pays for new memory
     jobs = {
         "shared": partial(backward, [short], default),
-        "apart": partial(backward, [Part(short.group, own) for own in short.by_response], default),
+        # Each has a pass of its own, since the trainer would merge their prompts.
+        "apart": lambda: [backward([Part(short.group, own)], default) for own in short.by_response],
         "long": partial(backward, [long], long.tokens),
         "split": partial(backward, [long], default),
         "sample": with_tailrace(model, [short.group.prompt.tokens], SHORT),
